@@ -1,0 +1,48 @@
+# Every target does its own set-up, in .venv, from the lock files in requirements/.
+PYTHON ?= python3
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --no-deps
+KERNEL := CMakeLists.txt $(wildcard csrc/*.[ch] csrc/*/*.[ch])
+LOCK := uv pip compile --quiet --universal --generate-hashes --python-version 3.11 --no-annotate \
+	--custom-compile-command "make lock" pyproject.toml --group build
+
+.PHONY: demo check check-native lint docs lock
+
+demo: .venv/eke.stamp
+	$(BIN)/eke tune --depth 2048 --budget 200
+
+check: lint
+	$(BIN)/python -m pytest
+
+check-native: lint
+	PATH="$(CURDIR)/$(BIN):$$PATH" python scripts/native_engine.py
+	$(BIN)/python -m pytest -m native
+
+lint: .venv/check.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: .venv/eke.stamp
+	$(BIN)/python scripts/cli_reference.py > docs/cli.md.new && mv docs/cli.md.new docs/cli.md
+
+# Needs uv on PATH.
+lock:
+	$(LOCK) -o requirements/run.txt
+	$(LOCK) --group check -c requirements/run.txt -o requirements/check.txt
+
+.venv/run.stamp: requirements/run.txt
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and \
+	'eke needs Python 3.11 or later: name one, as in make PYTHON=python3.12')"
+	$(PYTHON) -m venv .venv
+	$(PIP) --require-hashes -r $<
+	@touch $@
+
+.venv/eke.stamp: .venv/run.stamp pyproject.toml $(KERNEL)
+	EKE_REQUIRE_KERNEL=1 $(PIP) --no-build-isolation --editable .
+	@touch $@
+
+.venv/check.stamp: requirements/check.txt .venv/eke.stamp
+	$(PIP) --require-hashes -r $<
+	@touch $@

@@ -1,0 +1,95 @@
+#include "host.h"
+
+#include <string.h>
+
+eke_host host;
+
+#ifdef _WIN32
+#include <windows.h>
+static host_slot find_function(const char *name) {
+    static const char *const modules[] = {"ggml-base.dll", "ggml.dll", "libggml-base.dll",
+                                          "libggml.dll"};
+    for (size_t i = 0; i < sizeof modules / sizeof *modules; i++) {
+        const HMODULE module = GetModuleHandleA(modules[i]);
+        const FARPROC found = module ? GetProcAddress(module, name) : NULL;
+        if (found) return (host_slot)found;
+    }
+    return NULL;
+}
+#else
+#include <dlfcn.h>
+static host_slot find_function(const char *name) {
+    void *program = dlopen(NULL, RTLD_LAZY);
+    return program ? (host_slot)dlsym(program, name) : NULL;
+}
+#endif
+
+static bool find_functions(void) {
+#define X(result, name, parameters) \
+    if (!(host.name = (result(*) parameters)find_function("ggml_" #name))) return false;
+    HOST_FUNCTIONS(X)
+#undef X
+    return true;
+}
+
+/* ggml's objects hold a table of functions and then a pointer to their owner, so the place of that
+ * pointer gives the table's length. */
+static int slots_before(void *const *table, const void *owner, int most) {
+    for (int i = 0; i <= most; i++)
+        if (table[i] == owner) return i;
+    return -1;
+}
+
+static bool inspect_backend_table(void) {
+    void **backend = host.backend_dev_init(host.cpu_device, NULL);
+    if (!backend) return false;
+    void *const *table = backend + 1;
+    host.backend_slots = slots_before(table, host.cpu_device, HOST_MAX_BACKEND_SLOTS);
+    /* In both known tables, compute is followed by three optional slots that the CPU leaves empty. */
+    const int at = host.compute_slot = host.backend_slots - 4;
+    const bool known = (host.backend_slots == 14 || host.backend_slots == 16) && table[at] &&
+                       !table[at + 1] && !table[at + 2] && !table[at + 3];
+    host.backend_free(backend);
+    return known;
+}
+
+/* Has the engine build an attention node, and reads back everything that went into it. */
+static bool inspect_node(void) {
+    enum { TENSOR_AND_HEADER_BYTES = 336 + 32 };
+    if (host.tensor_overhead() != TENSOR_AND_HEADER_BYTES) return false;
+    void *arena = host.init((host_arena){1 << 16, NULL, false});
+    if (!arena) return false;
+    host_tensor *q = host.new_tensor_4d(arena, HOST_F32, 32, 3, 2, 1);
+    host_tensor *k = host.new_tensor_4d(arena, HOST_Q8_0, 32, 5, 1, 1);
+    host_tensor *v = host.new_tensor_4d(arena, HOST_F16, 64, 5, 1, 1);
+    host_tensor *mask = host.new_tensor_4d(arena, HOST_F16, 5, 64, 1, 1);
+    const host_tensor *node = host.flash_attn_ext(arena, q, k, v, mask, 0.25f, 2, 3);
+    host.attention_op = node->op;
+    const bool known =
+        node->input[0] == q && node->input[1] == k && node->input[2] == v &&
+        node->input[3] == mask && node->data == host.get_data(node) && node->op != q->op &&
+        node->extent[0] == 64 && node->extent[1] == 2 && node->extent[2] == 3 &&
+        node->parameter[0].real == 0.25f && node->parameter[1].real == 2 &&
+        node->parameter[2].real == 3 && k->type == HOST_Q8_0 && k->stride[1] == 34 &&
+        v->stride[1] == 128 && !strcmp(host.type_name(HOST_Q8_0), "q8_0") &&
+        !strcmp(host.type_name(HOST_F16), "f16");
+    host.free(arena);
+    return known;
+}
+
+const char *eke_host_inspect(void) {
+    if (!find_functions())
+        return "it does not export ggml's functions (build it with -DBUILD_SHARED_LIBS=ON)";
+    host.cpu_device = host.backend_dev_by_type(HOST_CPU_DEVICE);
+    if (!host.cpu_device) return "it has no CPU backend";
+    void *registry = host.backend_dev_backend_reg(host.cpu_device);
+    memcpy(&host.api_version, registry, sizeof host.api_version);
+    if (host.api_version != 2 && host.api_version != 3) return "its backend API version is unknown";
+    if (slots_before(host.cpu_device, registry, HOST_DEVICE_SLOTS) != HOST_DEVICE_SLOTS)
+        return "its device table has an unknown layout";
+    if (!inspect_backend_table()) return "its backend table has an unknown layout";
+    if (!inspect_node()) return "its tensors have an unknown layout";
+    host.set_cpu_threads = (void (*)(void *, int))host.backend_reg_get_proc_address(
+        registry, "ggml_backend_set_n_threads");
+    return host.set_cpu_threads ? NULL : "its CPU backend does not take a thread count";
+}

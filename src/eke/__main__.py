@@ -1,0 +1,3 @@
+from eke.cli.main import main
+
+main()

@@ -1,0 +1,75 @@
+"""Finds and loads the compiled kernel. The structures mirror csrc/eke_attention.h."""
+
+import ctypes
+import functools
+import itertools
+import sys
+from pathlib import Path
+
+from eke.errors import EkeError, first_line
+
+INTERFACE = 1
+MAX_THREADS = 512
+TYPES = {"f32": 0, "f16": 1, "q8_0": 2}
+ABSENT = (
+    "the kernel is absent, because it could not be compiled when eke was installed "
+    "(install a C compiler, then reinstall eke with pip's --no-cache-dir)"
+)
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        *((name, ctypes.c_int64) for name in ("type", "row_stride", "head_stride", "seq_stride")),
+    )
+
+
+class Problem(ctypes.Structure):
+    _fields_ = (
+        *(
+            (name, ctypes.c_int64)
+            for name in ("n_seq", "n_head", "n_head_kv", "n_token", "n_cell", "dk", "dv")
+        ),
+        *((name, Tensor) for name in ("q", "k", "v", "mask", "out")),
+        ("scale", ctypes.c_float),
+    )
+
+
+class Options(ctypes.Structure):
+    _fields_ = (
+        ("isa", ctypes.c_int),
+        ("threads", ctypes.c_int),
+        *((name, ctypes.c_void_p) for name in ("workspace", "runner", "runner_context")),
+    )
+
+
+def library_path() -> Path | None:
+    """The compiled kernel, or None when eke was installed without it."""
+    name = "eke_attention.dll" if sys.platform == "win32" else "eke_attention.so"
+    # An editable install keeps the library in a second folder of the package.
+    places = (Path(folder, name) for folder in sys.modules["eke.attention"].__path__)
+    return next((path for path in places if path.is_file()), None)
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    path = library_path()
+    if path is None:
+        raise EkeError(ABSENT)
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise EkeError(f"the kernel does not load ({first_line(error)}); reinstall eke") from error
+    if library.eke_fa_interface() != INTERFACE:
+        raise EkeError(f"the kernel in {path} is from another release; reinstall eke")
+    library.eke_fa_isa_name.restype = ctypes.c_char_p
+    library.eke_fa_decline_reason.restype = ctypes.c_char_p
+    library.eke_fa_workspace_bytes.restype = ctypes.c_size_t
+    library.eke_fa_run.restype = None
+    return library
+
+
+def instruction_sets() -> list[str]:
+    """The kernel's versions that this CPU can run, fastest first. "scalar" is always the last."""
+    names = map(load().eke_fa_isa_name, itertools.count())
+    return [name.decode() for name in itertools.takewhile(bool, names)]

@@ -1,0 +1,45 @@
+"""Where eke keeps its data, and how it writes files."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+import platformdirs
+
+from eke.errors import BadInput
+
+
+def data_dir(*parts: str) -> Path:
+    """A folder under $EKE_HOME, or under the platform's data folder; created if it is missing."""
+    home = os.environ.get("EKE_HOME") or platformdirs.user_data_dir("eke", appauthor=False)
+    folder = Path(home).expanduser().absolute().joinpath(*parts)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInput(
+            f"Cannot create {folder} ({error.strerror}). Set EKE_HOME to a writable folder."
+        ) from error
+    return folder
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a file to write, which takes the place of `path` only if the block completes."""
+    if path.is_dir():
+        raise BadInput(f"{path} is a folder. Give the name of a file to write.")
+    partial = path.with_name(f".{uuid.uuid4().hex[:12]}.partial")
+    try:
+        partial.touch()
+    except OSError as error:
+        raise BadInput(
+            f"Cannot write {path} ({error.strerror}). Choose an existing, writable folder."
+        ) from error
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,110 @@
+"""A model as its files describe it, checked to be whole."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from eke.errors import BadInput
+from eke.model.header import Header, HeaderError, Tensor, read_header
+
+_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Model:
+    shards: tuple[Path, ...]
+    identity: str  # survives a move or rename; differs between quantisations and fine-tunes
+    metadata: Mapping[str, Any] = field(repr=False, compare=False)
+    tensors: tuple[Tensor, ...] = field(repr=False, compare=False)
+
+    @property
+    def path(self) -> Path:
+        """The file to give llama.cpp."""
+        return self.shards[0]
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata["general.architecture"])
+
+    @property
+    def layers(self) -> int:
+        return self._number("block_count")
+
+    @property
+    def trained_context(self) -> int:
+        """0 when the header does not say."""
+        return self._number("context_length")
+
+    def _number(self, key: str) -> int:
+        value = self.metadata.get(f"{self.architecture}.{key}")
+        return value if isinstance(value, int) else 0
+
+
+def shard_names(name: str) -> list[str]:
+    """The names of all files in the model that the file `name` belongs to, in order."""
+    match = _SHARD.fullmatch(name)
+    if not match or not 1 <= int(match[2]) <= int(match[3]):
+        return [name]
+    return [f"{match[1]}-{i:05}-of-{match[3]}{match[4]}" for i in range(1, int(match[3]) + 1)]
+
+
+def read_model(path: Path | str) -> Model:
+    """Reads the header of a GGUF file, or of every shard when `path` is one of a split model."""
+    path = Path(path).absolute()
+    shards = tuple(path.with_name(name) for name in shard_names(path.name))
+    if len(shards) > 1 and (missing := next((s for s in shards if not s.exists()), None)):
+        raise BadInput(f"{missing} is missing. Download all {len(shards)} shards into that folder.")
+    headers, digests = zip(*map(_read_shard, shards), strict=True)
+    _check_split(shards, headers)
+    if not isinstance(headers[0].metadata.get("general.architecture"), str):
+        raise BadInput(f"{shards[0]} names no architecture. Give a GGUF file that is a model.")
+    return Model(
+        shards=shards,
+        identity=hashlib.sha256(b"".join(digests)).hexdigest()[:32],
+        metadata=headers[0].metadata,
+        tensors=tuple(tensor for header in headers for tensor in header.tensors),
+    )
+
+
+def _read_shard(path: Path) -> tuple[Header, bytes]:
+    """The header, and a digest of it and of 16 samples of the weights."""
+    try:
+        size = path.stat().st_size
+        if not path.is_file():
+            raise HeaderError("is not a regular file. Give a GGUF file.")
+        with path.open("rb") as file:
+            header = read_header(file)
+            if size < header.file_bytes:
+                raise HeaderError(
+                    f"is truncated: it has {size:,} of {header.file_bytes:,} bytes. "
+                    "Download it again."
+                )
+            file.seek(0)
+            digest = hashlib.sha256(file.read(header.data_start))
+            for part in range(16):
+                file.seek(header.data_start + max(0, size - header.data_start) * part // 16)
+                digest.update(file.read(4096))
+    except HeaderError as error:
+        raise BadInput(f"{path} {error}") from error
+    except OSError as error:
+        raise BadInput(f"Cannot read {path} ({error.strerror}). Check the path.") from error
+    return header, digest.digest()
+
+
+def _check_split(shards: tuple[Path, ...], headers: tuple[Header, ...]) -> None:
+    total = sum(len(header.tensors) for header in headers)
+    for index, (path, header) in enumerate(zip(shards, headers, strict=True)):
+        count = header.metadata.get("split.count") or 1
+        if len(shards) == 1 and count != 1:
+            raise BadInput(
+                f"{path} is one of {count} shards. Give them back their names, "
+                "which end like -00001-of-00003.gguf."
+            )
+        stated = (header.metadata.get("split.no", 0), header.metadata.get("split.tensors.count"))
+        if len(shards) > 1 and (count != len(shards) or stated != (index, total)):
+            raise BadInput(
+                f"{path} does not match the other shards. Download them all from one release."
+            )

@@ -1,0 +1,103 @@
+"""The shapes of the twins: which keys and tensors llama.cpp expects of each architecture."""
+
+from dataclasses import dataclass
+from typing import Any
+
+_CONVOLUTION_TAPS = 3
+Shapes = dict[str, tuple[int, ...]]  # tensor name to shape, slowest axis first
+
+
+@dataclass(frozen=True)
+class Preset:
+    architecture: str
+    layers: int
+    width: int = 128
+    feed_forward: int = 256
+    heads: int = 4
+    kv_heads: int = 2
+    head_size: int = 64
+    context: int = 32768
+    vocabulary: int = 0  # pads the tokenizer's own up to this size
+    tied: bool = False  # the embeddings are also the output matrix
+    window: int = 0
+    experts: int = 0
+    convolution_layers: tuple[int, ...] = ()  # recurrent, in place of attention
+
+    def metadata(self) -> dict[str, Any]:
+        keys: dict[str, Any] = {
+            "block_count": self.layers,
+            "context_length": self.context,
+            "embedding_length": self.width,
+            "feed_forward_length": self.feed_forward,
+            "attention.head_count": self.heads,
+            "attention.head_count_kv": self.kv_heads,
+            "attention.key_length": self.head_size,
+            "attention.value_length": self.head_size,
+            "attention.layer_norm_rms_epsilon": 1e-6,
+            "rope.freq_base": 1e6,
+        }
+        if self.window:
+            keys["attention.sliding_window"] = self.window
+        if self.experts:
+            keys["expert_count"] = self.experts
+            keys["expert_used_count"] = 2
+            keys["expert_feed_forward_length"] = self.feed_forward
+        if self.convolution_layers:
+            keys["shortconv.l_cache"] = _CONVOLUTION_TAPS
+            keys["attention.head_count_kv"] = [
+                0 if i in self.convolution_layers else self.kv_heads for i in range(self.layers)
+            ]
+        return keys
+
+    def shapes(self, vocabulary: int) -> Shapes:
+        final_norm = "token_embd_norm" if self.architecture == "lfm2" else "output_norm"
+        shapes: Shapes = {"token_embd": (vocabulary, self.width), final_norm: (self.width,)}
+        if not self.tied:
+            shapes["output"] = (vocabulary, self.width)
+        for i in range(self.layers):
+            shapes |= {f"blk.{i}.{name}": shape for name, shape in self._layer(i).items()}
+        return {f"{name}.weight": shape for name, shape in shapes.items()}
+
+    def _layer(self, index: int) -> Shapes:
+        width, inner = self.width, self.feed_forward
+        norms = ["attn_norm", "ffn_norm"]
+        if self.architecture == "gemma3":
+            norms += ["post_attention_norm", "post_ffw_norm"]
+        shapes: Shapes = dict.fromkeys(norms, (width,))
+
+        if index in self.convolution_layers:
+            shapes["shortconv.conv"] = (width, _CONVOLUTION_TAPS)
+            shapes["shortconv.in_proj"] = (3 * width, width)
+            shapes["shortconv.out_proj"] = (width, width)
+        else:
+            shapes["attn_q"] = (self.heads * self.head_size, width)
+            shapes["attn_k"] = shapes["attn_v"] = (self.kv_heads * self.head_size, width)
+            shapes["attn_output"] = (width, self.heads * self.head_size)
+            shapes["attn_q_norm"] = shapes["attn_k_norm"] = (self.head_size,)
+
+        dense = {"ffn_gate": (inner, width), "ffn_up": (inner, width), "ffn_down": (width, inner)}
+        if not self.experts:
+            return shapes | dense
+        shapes["ffn_gate_inp"] = (self.experts, width)
+        return shapes | {f"{name}_exps": (self.experts, *shape) for name, shape in dense.items()}
+
+
+PRESETS = {
+    "tiny-dense": Preset("qwen3", layers=4),
+    # Gemma 3 makes every sixth layer global.
+    "tiny-swa": Preset("gemma3", layers=6, window=128),
+    "tiny-hybrid": Preset("lfm2", layers=4, heads=2, kv_heads=1, convolution_layers=(0, 2)),
+    "tiny-moe": Preset("qwen3moe", layers=4, experts=8),
+    "qwen3-0.6b": Preset(
+        "qwen3",
+        layers=28,
+        width=1024,
+        feed_forward=3072,
+        heads=16,
+        kv_heads=8,
+        head_size=128,
+        context=40960,
+        vocabulary=151936,
+        tied=True,
+    ),
+}

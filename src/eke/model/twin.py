@@ -1,0 +1,52 @@
+"""Twins: random-weight models that llama.cpp runs at the speed of a real one of the same shape."""
+
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+
+from eke.errors import BadInput
+from eke.model.presets import PRESETS, Preset
+from eke.model.vocabulary import Vocabulary, sample_vocabulary
+from eke.model.writer import Blueprint, Floats, write_q8_0
+from eke.progress import QUIET, Progress
+
+
+def write_twin(preset: str, path: Path | str, seed: int = 0, progress: Progress = QUIET) -> Path:
+    """Writes the named preset to `path`. The same seed gives the same file."""
+    if preset not in PRESETS:
+        raise BadInput(f"There is no preset {preset!r}. Choose from: {', '.join(PRESETS)}.")
+    path = Path(path).expanduser().absolute()
+    write_random(path, preset, PRESETS[preset], sample_vocabulary(progress), seed, progress)
+    return path
+
+
+def write_random(
+    path: Path,
+    name: str,
+    preset: Preset,
+    vocabulary: Vocabulary,
+    seed: int = 0,
+    progress: Progress = QUIET,
+) -> None:
+    """Writes a Q8_0 model of any shape, whose replies are endless printable ASCII."""
+    vocabulary = vocabulary.padded(preset.vocabulary)
+    shapes = preset.shapes(len(vocabulary.tokens))
+    random = np.random.default_rng(seed)
+
+    def values(tensor: str) -> Floats:
+        shape = shapes[tensor]
+        if len(shape) == 1:
+            return np.ones(shape, np.float32)
+        weights = random.standard_normal(shape, np.float32)
+        weights *= shape[-1] ** -0.5
+        if tensor == ("token_embd.weight" if preset.tied else "output.weight"):
+            # Zero logits lose to the others, so no reply ends early or breaks UTF-8.
+            weights *= 3 * np.array(vocabulary.plain_text(), np.float32)[:, None]
+        return weights
+
+    template = files("eke.model").joinpath("twin_template.jinja").read_text(encoding="utf-8")
+    blueprint = Blueprint(
+        f"eke twin {name}", preset.architecture, preset.metadata(), vocabulary, template, shapes
+    )
+    write_q8_0(path, blueprint, values, progress)

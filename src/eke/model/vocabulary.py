@@ -1,0 +1,72 @@
+"""Byte-level BPE vocabularies for the models that eke writes."""
+
+import json
+from dataclasses import dataclass, replace
+
+from gguf import GGUFWriter, TokenType
+
+from eke.model import hub
+from eke.progress import Progress
+
+SAMPLE_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_START, _END = "<|im_start|>", "<|im_end|>"
+
+
+def _byte_symbols() -> list[str]:
+    """How byte-level BPE spells each byte: as itself if visible, else as a letter from U+0100."""
+    spare = iter(range(256, 512))
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    return [chr(byte if byte in visible else next(spare)) for byte in range(256)]
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokens: list[str]
+    kinds: list[TokenType]
+    merges: list[str]
+
+    def padded(self, size: int) -> "Vocabulary":
+        extra = range(len(self.tokens), size)
+        return replace(
+            self,
+            tokens=self.tokens + [f"[PAD{i}]" for i in extra],
+            kinds=self.kinds + [TokenType.UNUSED] * len(extra),
+        )
+
+    def plain_text(self) -> list[bool]:
+        """For each token, whether it is ordinary printable ASCII."""
+        symbols = _byte_symbols()
+        printable = {symbols[byte] for byte in (0x0A, *range(0x20, 0x7F))}
+        return [
+            kind == TokenType.NORMAL and printable.issuperset(token)
+            for token, kind in zip(self.tokens, self.kinds, strict=True)
+        ]
+
+    def write(self, writer: GGUFWriter) -> None:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre("smollm")
+        writer.add_token_list(self.tokens)
+        writer.add_token_types(self.kinds)
+        writer.add_token_merges(self.merges)
+        writer.add_bos_token_id(self.tokens.index(_START))
+        writer.add_eos_token_id(self.tokens.index(_END))
+        writer.add_add_bos_token(False)
+
+
+def sample_vocabulary(progress: Progress) -> Vocabulary:
+    """SmolLM2's tokenizer: a 2 MB download, kept afterwards."""
+    source = json.loads(hub.download(SAMPLE_REPO, "tokenizer.json", progress).read_bytes())
+    ids = source["model"]["vocab"]
+    tokens = sorted(ids, key=ids.get)
+    special = {token["content"] for token in source["added_tokens"]}
+    return Vocabulary(
+        tokens,
+        [TokenType.CONTROL if token in special else TokenType.NORMAL for token in tokens],
+        [pair if isinstance(pair, str) else " ".join(pair) for pair in source["model"]["merges"]],
+    )
+
+
+def byte_vocabulary() -> Vocabulary:
+    """A token for each byte, and the one merge without which llama.cpp would not load it."""
+    tokens = [_START, _END, *_byte_symbols(), "th"]
+    return Vocabulary(tokens, [TokenType.CONTROL] * 2 + [TokenType.NORMAL] * 257, ["t h"])

@@ -1,0 +1,76 @@
+"""Writes a GGUF file atomically, holding one tensor in memory at a time."""
+
+import math
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGMLQuantizationType, GGUFWriter, LlamaFileType, quants
+from numpy.typing import NDArray
+
+from eke.errors import BadInput
+from eke.files import replacing
+from eke.model.presets import Shapes
+from eke.model.vocabulary import Vocabulary
+from eke.progress import Progress
+
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    name: str
+    architecture: str
+    metadata: Mapping[str, Any]  # keys without the architecture in front
+    vocabulary: Vocabulary
+    chat_template: str
+    shapes: Shapes
+
+
+def _stored_type(name: str, shape: tuple[int, ...]) -> GGMLQuantizationType:
+    """Q8_0 for matrices; llama.cpp wants norms, routers and convolutions in F32."""
+    exact = len(shape) == 1 or shape[-1] % 32 or "ffn_gate_inp" in name
+    return GGMLQuantizationType.F32 if exact else GGMLQuantizationType.Q8_0
+
+
+def write_q8_0(
+    path: Path, blueprint: Blueprint, values: Callable[[str], Floats], progress: Progress
+) -> None:
+    """`values(name)` gives each tensor of the blueprint, in order."""
+    writer = GGUFWriter(None, blueprint.architecture)
+    writer.add_name(blueprint.name)
+    writer.add_file_type(LlamaFileType.MOSTLY_Q8_0)
+    writer.add_quantization_version(2)
+    adders: dict[type, Callable[[str, Any], None]] = {
+        int: writer.add_uint32,
+        float: writer.add_float32,
+        list: writer.add_array,
+    }
+    for key, value in blueprint.metadata.items():
+        adders[type(value)](f"{blueprint.architecture}.{key}", value)
+    blueprint.vocabulary.write(writer)
+    writer.add_chat_template(blueprint.chat_template)
+
+    sizes = {}
+    for name, shape in blueprint.shapes.items():
+        kind = _stored_type(name, shape)
+        sizes[name] = math.prod(quants.quant_shape_to_byte_shape(shape, kind))
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), sizes[name], raw_dtype=kind)
+    total, done = sum(sizes.values()), 0
+
+    with replacing(path) as partial:
+        if shutil.disk_usage(partial).free < total:
+            raise BadInput(f"{path} needs {total >> 20} MiB, more than is free there. Make room.")
+        try:
+            writer.write_header_to_file(partial)
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            for name, shape in blueprint.shapes.items():
+                progress.doing(f"Writing {path.name}", done / total)
+                writer.write_tensor_data(quants.quantize(values(name), _stored_type(name, shape)))
+                done += sizes[name]
+        finally:
+            writer.close()
