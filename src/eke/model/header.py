@@ -1,4 +1,4 @@
-"""Parses one GGUF header. gguf's own reader takes seconds on a vocabulary and trusts every count."""
+"""Parses one GGUF header. The gguf reader takes seconds on a vocabulary and trusts every count."""
 
 import math
 import struct

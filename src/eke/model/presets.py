@@ -19,6 +19,7 @@ class Preset:
     context: int = 32768
     vocabulary: int = 0  # pads the tokenizer's own up to this size
     tied: bool = False  # the embeddings are also the output matrix
+    quantised: bool = True  # to Q8_0, else F32
     window: int = 0
     experts: int = 0
     convolution_layers: tuple[int, ...] = ()  # recurrent, in place of attention

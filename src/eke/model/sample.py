@@ -14,7 +14,7 @@ from eke.files import data_dir
 from eke.model import hub
 from eke.model.facts import read_model
 from eke.model.vocabulary import SAMPLE_REPO, sample_vocabulary
-from eke.model.writer import Blueprint, Floats, write_q8_0
+from eke.model.writer import Blueprint, Floats, write_model
 from eke.progress import QUIET, Progress
 
 _CONFIG_KEYS = {
@@ -74,4 +74,4 @@ def _convert(path: Path, progress: Progress) -> None:
         chat_template=json.loads(fetch("tokenizer_config.json"))["chat_template"],
         shapes={name: tuple(tensors[name]["shape"]) for name in sorted(tensors)},
     )
-    write_q8_0(path, blueprint, values, progress)
+    write_model(path, blueprint, values, progress)

@@ -8,7 +8,7 @@ import numpy as np
 from eke.errors import BadInput
 from eke.model.presets import PRESETS, Preset
 from eke.model.vocabulary import Vocabulary, sample_vocabulary
-from eke.model.writer import Blueprint, Floats, write_q8_0
+from eke.model.writer import Blueprint, Floats, write_model
 from eke.progress import QUIET, Progress
 
 
@@ -29,7 +29,7 @@ def write_random(
     seed: int = 0,
     progress: Progress = QUIET,
 ) -> None:
-    """Writes a Q8_0 model of any shape, whose replies are endless printable ASCII."""
+    """Writes a model of any shape, whose replies are endless printable ASCII."""
     vocabulary = vocabulary.padded(preset.vocabulary)
     shapes = preset.shapes(len(vocabulary.tokens))
     random = np.random.default_rng(seed)
@@ -47,6 +47,12 @@ def write_random(
 
     template = files("eke.model").joinpath("twin_template.jinja").read_text(encoding="utf-8")
     blueprint = Blueprint(
-        f"eke twin {name}", preset.architecture, preset.metadata(), vocabulary, template, shapes
+        f"eke twin {name}",
+        preset.architecture,
+        preset.metadata(),
+        vocabulary,
+        template,
+        shapes,
+        preset.quantised,
     )
-    write_q8_0(path, blueprint, values, progress)
+    write_model(path, blueprint, values, progress)

@@ -28,21 +28,24 @@ class Blueprint:
     vocabulary: Vocabulary
     chat_template: str
     shapes: Shapes
+    quantised: bool = True
+
+    def stored_type(self, name: str) -> GGMLQuantizationType:
+        """Q8_0 for matrices; llama.cpp wants norms, routers and convolutions in F32."""
+        shape = self.shapes[name]
+        exact = not self.quantised or len(shape) == 1 or shape[-1] % 32 or "ffn_gate_inp" in name
+        return GGMLQuantizationType.F32 if exact else GGMLQuantizationType.Q8_0
 
 
-def _stored_type(name: str, shape: tuple[int, ...]) -> GGMLQuantizationType:
-    """Q8_0 for matrices; llama.cpp wants norms, routers and convolutions in F32."""
-    exact = len(shape) == 1 or shape[-1] % 32 or "ffn_gate_inp" in name
-    return GGMLQuantizationType.F32 if exact else GGMLQuantizationType.Q8_0
-
-
-def write_q8_0(
+def write_model(
     path: Path, blueprint: Blueprint, values: Callable[[str], Floats], progress: Progress
 ) -> None:
     """`values(name)` gives each tensor of the blueprint, in order."""
     writer = GGUFWriter(None, blueprint.architecture)
     writer.add_name(blueprint.name)
-    writer.add_file_type(LlamaFileType.MOSTLY_Q8_0)
+    writer.add_file_type(
+        LlamaFileType.MOSTLY_Q8_0 if blueprint.quantised else LlamaFileType.ALL_F32
+    )
     writer.add_quantization_version(2)
     adders: dict[type, Callable[[str, Any], None]] = {
         int: writer.add_uint32,
@@ -56,7 +59,7 @@ def write_q8_0(
 
     sizes = {}
     for name, shape in blueprint.shapes.items():
-        kind = _stored_type(name, shape)
+        kind = blueprint.stored_type(name)
         sizes[name] = math.prod(quants.quant_shape_to_byte_shape(shape, kind))
         writer.add_tensor_info(name, shape, np.dtype(np.float32), sizes[name], raw_dtype=kind)
     total, done = sum(sizes.values()), 0
@@ -68,9 +71,9 @@ def write_q8_0(
             writer.write_header_to_file(partial)
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
-            for name, shape in blueprint.shapes.items():
+            for name in blueprint.shapes:
                 progress.doing(f"Writing {path.name}", done / total)
-                writer.write_tensor_data(quants.quantize(values(name), _stored_type(name, shape)))
+                writer.write_tensor_data(quants.quantize(values(name), blueprint.stored_type(name)))
                 done += sizes[name]
         finally:
             writer.close()

@@ -1,0 +1,112 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from eke.cli.display import LiveProgress, print_json
+from eke.cli.options import EngineOption, JsonOption
+from eke.errors import EkeError, EngineError
+from eke.progress import Progress
+from eke.settings import Settings
+
+app = typer.Typer(help="List and install llama.cpp builds, and lend them eke's kernel.")
+
+
+@app.command("list")
+def list_(engine: EngineOption = None, as_json: JsonOption = False) -> None:
+    """Show the engines that eke can see, and whether each may use the kernel."""
+    from eke.engine import list_engines
+    from eke.engine.find import programs_in
+
+    folders = list(dict.fromkeys([*([programs_in(engine)] if engine else []), *list_engines()]))
+    with LiveProgress() as progress:
+        entries = [_describe(folder, folder == folders[0], progress) for folder in folders]
+    _show(entries, as_json)
+
+
+@app.command()
+def install(
+    version: Annotated[
+        str | None, typer.Option(help="A build number, such as 7880. Default: the newest.")
+    ] = None,
+    cpu: Annotated[bool, typer.Option("--cpu", help="The CPU build, even with a card.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Install conda-forge's llama.cpp for this machine."""
+    from eke.engine import list_engines
+    from eke.engine.find import programs_in
+    from eke.engine.install import install_engine
+    from eke.hardware import detect_machine
+
+    with LiveProgress() as progress:
+        folder = programs_in(install_engine(detect_machine(), progress, version=version, cpu=cpu))
+        entry = _describe(folder, folder == list_engines()[0], progress)
+    if entry["error"]:
+        raise EngineError(entry["error"])
+    _show([entry], as_json)
+
+
+@app.command()
+def env(engine: EngineOption = None, as_json: JsonOption = False) -> None:
+    """Print the environment and arguments that make an engine's own tools use eke's kernel."""
+    from eke.engine import Command, admit, kernel_switch, open_engine
+
+    with LiveProgress() as progress:
+        found = open_engine(engine, progress=progress)
+        admission = admit(found, progress)
+    if not admission.usable:
+        raise EkeError(f"{found.path} must keep stock attention: {admission.reason}.")
+    variables, args = kernel_switch(found, Settings())
+    # "1" and not "on": older llama-bench silently takes any word for 0.
+    variables, args = found.env | variables, ["-fa", "1", *args]
+    if as_json:
+        print_json({"env": variables, "args": args})
+    else:
+        print(Command((str(found.server), *args), variables).shell())
+
+
+def _describe(folder: Path, default: bool, progress: Progress) -> dict[str, Any]:
+    from eke.engine import Admission, admit, open_engine
+    from eke.hardware import detect_machine
+
+    machine = detect_machine()
+    entry = {"path": str(folder), "default": default}
+    try:
+        engine = open_engine(folder, machine, progress)
+    except EkeError as error:
+        attention = asdict(Admission(False, "the engine does not run"))
+        nothing: dict[str, Any] = {"gpus": [], "missing_instructions": [], "findings": []}
+        return {**entry, "error": str(error), "attention": attention, **nothing}
+    return {
+        **entry,
+        "error": None,
+        "attention": asdict(admit(engine, progress)),
+        "gpus": [asdict(gpu) for gpu in engine.gpus],
+        "missing_instructions": engine.missing_instructions(machine),
+        "findings": [asdict(finding) for finding in engine.findings(machine)],
+    }
+
+
+def _show(entries: list[dict[str, Any]], as_json: bool) -> None:
+    from eke.attention import ABSENT, library_path
+
+    absent = library_path() is None
+    if as_json:
+        print_json({"engines": entries, "kernel": {"present": not absent}})
+        return
+    if not entries:
+        print("No llama.cpp found. `eke engine install` gets one.")
+        if absent:
+            print(f"Attention will be stock: {ABSENT}.")
+    for entry in entries:
+        print(entry["path"] + (" (default)" if entry["default"] else ""))
+        if entry["error"]:
+            print(f"  error: {entry['error']}")
+            continue
+        gpus = [f"{gpu['name']} ({gpu['description']})" for gpu in entry["gpus"]]
+        print(f"  devices: {', '.join(['CPU', *gpus])}")
+        attention = entry["attention"]
+        print(f"  attention: {'eke' if attention['usable'] else 'stock'}; {attention['reason']}")
+        for finding in entry["findings"]:
+            print(f"  {finding['severity']}: {finding['evidence']} {finding['advice']}")

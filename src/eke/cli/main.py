@@ -1,0 +1,75 @@
+"""The `eke` command, and how its failures become one line and an exit status."""
+
+import io
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from eke.cli import engine, sample, sweep, tune, twin
+from eke.errors import BadInput, EkeError, first_line
+
+app = typer.Typer(
+    name="eke",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (tune.tune, sweep.sweep, sample.sample, twin.twin):
+    app.command()(command)
+app.add_typer(engine.app, name="engine")
+
+
+@app.callback(invoke_without_command=True)
+def root(
+    context: typer.Context,
+    show_version: Annotated[bool, typer.Option("--version", help="Print eke's version.")] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks. Goes anywhere.")] = False,
+) -> None:
+    """Get the most out of old and small hardware for local language models."""
+    if show_version or context.invoked_subcommand is None:
+        print(f"eke {version('eke')}" if show_version else context.get_help())
+        raise typer.Exit
+    if context.obj and context.invoked_subcommand not in ("tune", "sweep"):
+        raise BadInput(f"eke {context.invoked_subcommand} passes no words on. Drop those after --.")
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Runs one command line and returns its exit status."""
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    own, extra = arguments[:split], tuple(arguments[split + 1 :])
+    try:
+        words = [word for word in own if word != "--debug"]
+        return app(words, prog_name="eke", standalone_mode=False, obj=extra) or 0
+    except (KeyboardInterrupt, typer.Abort):
+        return 128 + signal.SIGINT
+    except Exception as error:
+        if "--debug" in own:
+            raise
+        message, status = _explain(error)
+    print("eke:", " ".join(message.splitlines()), file=sys.stderr)
+    return status
+
+
+def _explain(error: Exception) -> tuple[str, int]:
+    if isinstance(error, EkeError):
+        return str(error), error.exit_status
+    if hasattr(error, "format_message"):  # the parser's own errors
+        command = getattr(getattr(error, "ctx", None), "command_path", "eke")
+        return f"{error.format_message().rstrip('.')}. See {command} --help.", 2
+    if isinstance(error, OSError):
+        return f"{first_line(error)}. Check the disk and its permissions.", 1
+    return f"Unexpected {type(error).__name__}: {first_line(error)}. Add --debug to see where.", 1
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
+            stream.reconfigure(errors="replace")
+    # Unwind, so that snapshots and partial files are removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    sys.exit(run(sys.argv[1:]))

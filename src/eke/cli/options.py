@@ -1,0 +1,79 @@
+"""The arguments that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from eke.settings import Settings
+
+ModelArgument = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[MODEL]",
+        help="A GGUF file, a shard, a folder with one model, or hf:owner/repo[:QUANT]. "
+        "Default: the sample model.",
+    ),
+]
+EngineOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--engine", metavar="DIR", help="A folder with llama.cpp's programs, or its parent."
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+
+# A field of Settings: its type, its help and its flags.
+_SETTINGS: dict[str, tuple[Any, ...]] = {
+    "attention": (Literal["eke", "stock"] | None, "The CPU attention kernel.", "--attention"),
+    "context": (int | None, "Context size, in tokens.", "-c", "--ctx-size"),
+    "batch": (int | None, "Logical batch size.", "-b", "--batch-size"),
+    "ubatch": (int | None, "Physical batch size.", "-ub", "--ubatch-size"),
+    "threads": (int | None, "Threads for decode.", "-t", "--threads"),
+    "threads_batch": (int | None, "Threads for prefill.", "-tb", "--threads-batch"),
+    "gpu_layers": (int | None, "Layers on the GPU.", "-ngl", "--gpu-layers", "--n-gpu-layers"),
+    "slots": (int, "Server slots.", "-np", "--parallel"),
+    "flash_attn": (Literal["on", "off"] | None, "Flash attention.", "-fa", "--flash-attn"),
+    "cache_k": (str | None, "Type of the K cache.", "-ctk", "--cache-type-k"),
+    "cache_v": (str | None, "Type of the V cache.", "-ctv", "--cache-type-v"),
+    "tensor_split": (str | None, "Each GPU's share, as in 3,1.", "-ts", "--tensor-split"),
+    "split_mode": (str | None, "How to split over GPUs.", "-sm", "--split-mode"),
+    "n_cpu_moe": (int | None, "Layers whose experts stay in RAM.", "-ncmoe", "--n-cpu-moe"),
+    "kv_unified": (bool, "One cache for all slots.", "-kvu", "--kv-unified"),
+    "swa_full": (bool, "A full-size cache for windowed layers.", "--swa-full"),
+    "rpc": (str | None, "RPC servers, as host:port,host:port.", "--rpc"),
+}
+
+
+def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces a command's `settings` parameter by llama.cpp's flags and the words after `--`."""
+
+    @functools.wraps(command)
+    def wrapper(invocation: typer.Context, **given: Any) -> None:
+        chosen = {name: given.pop(name) for name in _SETTINGS}
+        command(settings=Settings(**chosen, extra=invocation.obj or ()), **given)
+
+    def parameter(
+        name: str, kind: Any, default: Any = inspect.Parameter.empty
+    ) -> inspect.Parameter:
+        return inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind
+        )
+
+    own = inspect.signature(command).parameters.values()
+    parameters = [
+        parameter("invocation", typer.Context),
+        *(parameter(p.name, p.annotation, p.default) for p in own if p.name != "settings"),
+        *(
+            parameter(
+                name, Annotated[kind, typer.Option(*flags, help=text)], getattr(Settings, name)
+            )
+            for name, (kind, text, *flags) in _SETTINGS.items()
+        ),
+    ]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
+    return wrapper

@@ -1,0 +1,20 @@
+"""All knowledge of llama.cpp."""
+
+from eke.engine.admission import Admission, admit
+from eke.engine.find import list_engines, open_engine
+from eke.engine.flags import Command, server_command
+from eke.engine.kernel import kernel_switch
+from eke.engine.probe import Engine
+from eke.engine.server import Server
+
+__all__ = [
+    "Admission",
+    "Command",
+    "Engine",
+    "Server",
+    "admit",
+    "kernel_switch",
+    "list_engines",
+    "open_engine",
+    "server_command",
+]

@@ -1,0 +1,62 @@
+"""Decides between eke's kernel and stock attention."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from eke.engine import logs
+from eke.engine.admission import admit
+from eke.engine.kernel import gpus_in_use, passed_value
+from eke.engine.probe import Engine
+from eke.engine.server import Server
+from eke.findings import Finding
+from eke.model import Model
+from eke.progress import QUIET, Progress
+from eke.settings import Settings
+
+
+def using_stock(reason: str, settings: Settings) -> Finding:
+    asked = settings.attention == "eke"
+    evidence = f"Using stock attention: {reason}."
+    return Finding("stock-attention", "warning" if asked else "info", evidence, "")
+
+
+def kernel_obstacle(
+    engine: Engine, settings: Settings, load_log: Callable[[], str], progress: Progress = QUIET
+) -> str | None:
+    """Why the kernel cannot be used with these settings, or None.
+
+    `load_log` gives the log of a stock server with them; it is called only with a GPU in use.
+    """
+    if (passed_value(settings, "-fa", "--flash-attn") or settings.flash_attn or "on") != "on":
+        return "the kernel needs -fa on"
+    admission = admit(engine, progress)
+    if not admission.usable:
+        return admission.reason
+    on_gpu = (settings.rpc or gpus_in_use(engine, settings)) and not (
+        {"-nkvo", "--no-kv-offload"} & set(settings.extra)
+    )
+    # Only the engine knows where its --fit puts the layers.
+    if on_gpu and logs.all_layers_offloaded(load_log()):
+        return "all attention runs on the GPU"
+    return None
+
+
+def choose_attention(
+    engine: Engine, model: Model, settings: Settings, progress: Progress = QUIET
+) -> tuple[Settings, list[Finding]]:
+    """The settings with `attention` decided: eke's kernel wherever it applies, unless refused."""
+    stock = replace(settings, attention="stock")
+    if settings.attention == "stock":
+        return stock, []
+
+    def load_log() -> str:
+        progress.doing("Loading the model to see where its layers go")
+        with Server(engine, model, stock) as server:
+            return server.process.log()
+
+    obstacle = kernel_obstacle(engine, settings, load_log, progress)
+    if not obstacle and not settings.attention and admit(engine).isa == "scalar":
+        obstacle = "the kernel has no vector code for this CPU (--attention eke runs it anyway)"
+    if obstacle:
+        return stock, [using_stock(obstacle, settings)]
+    return replace(settings, attention="eke"), []

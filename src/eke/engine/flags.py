@@ -1,0 +1,94 @@
+"""Spells Settings as llama-server's flags, and reads the flags that users pass through."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from eke.engine.kernel import kernel_switch
+from eke.engine.probe import Engine
+from eke.errors import BadInput
+from eke.model import Model
+from eke.settings import Settings
+
+# eke writes the first spelling and recognises all.
+SPELLINGS = {
+    "context": ("-c", "--ctx-size"),
+    "slots": ("-np", "--parallel"),
+    "batch": ("-b", "--batch-size"),
+    "ubatch": ("-ub", "--ubatch-size"),
+    "threads": ("-t", "--threads"),
+    "threads_batch": ("-tb", "--threads-batch"),
+    "gpu_layers": ("-ngl", "--gpu-layers", "--n-gpu-layers"),
+    "flash_attn": ("-fa", "--flash-attn"),
+    "cache_k": ("-ctk", "--cache-type-k"),
+    "cache_v": ("-ctv", "--cache-type-v"),
+    "tensor_split": ("-ts", "--tensor-split"),
+    "split_mode": ("-sm", "--split-mode"),
+    "n_cpu_moe": ("--n-cpu-moe", "-ncmoe"),
+    "kv_unified": ("--kv-unified", "-kvu"),
+    "swa_full": ("--swa-full",),
+    "rpc": ("--rpc",),
+}
+_RESERVED = ("--host", "--port", "-m", "--model", "--slot-save-path", "--api-key", "--api-prefix")
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: tuple[str, ...]
+    env: Mapping[str, str]
+
+    def shell(self, powershell: bool = os.name == "nt") -> str:
+        """One line to paste into sh, bash or zsh, or into PowerShell. It may be a bare prefix."""
+        if not powershell:
+            settings = [f"{key}={shlex.quote(value)}" for key, value in self.env.items()]
+            return " ".join([*settings, *map(shlex.quote, self.argv)])
+
+        def quote(word: str) -> str:
+            # PowerShell also ends a string at typographic single quotes.
+            return "'" + re.sub("(['\u2018-\u201b])", r"\1\1", word) + "'"
+
+        settings = [f"$env:{key} = {quote(value)};" for key, value in self.env.items()]
+        return " ".join([*settings, "&", *map(quote, self.argv)])
+
+
+def server_command(engine: Engine, model: Model, settings: Settings) -> Command:
+    """The llama-server command for these settings, without host and port."""
+    check_supported(engine, settings)
+    argv = [str(engine.server), "-m", str(model.path)]
+    for name, (flag, *_) in SPELLINGS.items():
+        value = getattr(settings, name)
+        if name == "flash_attn" and settings.attention == "eke":
+            value = "on"  # auto would turn it off on finding it on another device than its layer
+        if name == "flash_attn" and value and not engine.support.flash_attn_takes_value:
+            value = value == "on"
+        if value is True:
+            argv.append(flag)
+        elif value is not None and value is not False:
+            argv += [flag, str(value)]
+    env = engine.env
+    if settings.attention == "eke":
+        kernel_env, kernel_args = kernel_switch(engine, settings)
+        env |= kernel_env
+        argv += kernel_args
+    return Command((*argv, *settings.extra), env)
+
+
+def check_supported(engine: Engine, settings: Settings) -> None:
+    support = engine.support
+    for name, (flag, *_) in SPELLINGS.items():
+        if getattr(settings, name) not in (None, False) and flag not in support.flags:
+            raise BadInput(f"This llama.cpp has no {flag}. Drop it, or use another --engine.")
+    for kind in (settings.cache_k, settings.cache_v):
+        if kind is not None and support.cache_types and kind not in support.cache_types:
+            known = ", ".join(support.cache_types)
+            raise BadInput(f"This llama.cpp has no cache type {kind!r}. Choose from: {known}.")
+    for word in settings.extra:
+        if word in _RESERVED:
+            raise BadInput(f"eke manages {word} for its own engine processes. Drop it.")
+
+
+def given_in_extra(settings: Settings) -> set[str]:
+    """The settings that the pass-through words decide, since the last of a flag wins."""
+    return {name for name, flags in SPELLINGS.items() if set(flags) & set(settings.extra)}

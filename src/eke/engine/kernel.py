@@ -1,0 +1,40 @@
+"""What makes an unmodified llama.cpp load eke's kernel."""
+
+import os
+
+from eke.attention import ABSENT, library_path
+from eke.engine.probe import Engine
+from eke.errors import EkeError
+from eke.settings import Settings
+
+
+def passed_value(settings: Settings, *flags: str) -> str | None:
+    """What follows the last of these flags in the pass-through words."""
+    pairs = zip(settings.extra, settings.extra[1:], strict=False)
+    return next((value for flag, value in reversed(list(pairs)) if flag in flags), None)
+
+
+def gpus_in_use(engine: Engine, settings: Settings) -> list[str]:
+    chosen = passed_value(settings, "-dev", "--device")
+    if chosen is None:
+        return [gpu.name for gpu in engine.gpus]
+    return [] if chosen == "none" else chosen.split(",")
+
+
+def kernel_switch(engine: Engine, settings: Settings) -> tuple[dict[str, str], list[str]]:
+    """The environment and arguments to add. Flash attention must be on as well."""
+    library = library_path()
+    if library is None:
+        raise EkeError(ABSENT)
+    env = {"GGML_BACKEND_PATH": str(library)}
+    if isa := os.environ.get("EKE_FA_ISA"):
+        env["EKE_FA_ISA"] = isa
+
+    # The server reads that variable only when an option makes it load backends.
+    if settings.rpc:
+        return env, []  # --rpc does, and its devices come first and have no host buffers
+    gpus = gpus_in_use(engine, settings)
+    if not gpus:
+        return env, ["-ot", "^$=CPU"]  # matches no tensor; with a GPU it would disable --fit
+    env["EKE_FA_HOST_DEVICE"] = gpus[0]
+    return env, [] if passed_value(settings, "-dev", "--device") else ["-dev", ",".join(gpus)]

@@ -1,0 +1,82 @@
+"""Reads what llama.cpp, and eke's kernel inside it, print."""
+
+import re
+from dataclasses import dataclass
+
+_PREFIX = re.compile(r"^\d+\.\d\d\.\d{3}\.\d{3} [A-Z] ")
+# Most telling first. The dry run of --fit repeats a later error in vaguer words.
+_CAUSES = (
+    r"GGML_ASSERT|CUDA error|out of memory|bad_alloc|failed to allocate|what\(\):",
+    r"^error|error loading model:|error while loading shared|not loaded|failed to initiali[sz]e",
+    r"error|failed|couldn't",
+)
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    description: str
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    ran: frozenset[tuple[str, ...]]  # (prefill or decode, K type, V type, instruction set)
+    declined: tuple[str, ...]
+    refused: str | None
+
+    @property
+    def why_idle(self) -> str:
+        if self.refused:
+            return f"the kernel refuses this engine, since {self.refused}"
+        if self.declined:
+            return f"the kernel does not handle {' or '.join(self.declined)}"
+        return "the engine gave the kernel no work"
+
+
+def kernel_report(log: str) -> KernelReport:
+    def said(verb: str) -> list[str]:
+        return re.findall(rf"eke-attention: {verb} ([^\r\n]+)", log)
+
+    return KernelReport(
+        ran=frozenset(tuple(path.split()) for path in said("ran")),
+        declined=tuple(dict.fromkeys(said("declined"))),
+        refused=next(iter(said("refused")), None),
+    )
+
+
+def cause(log: str) -> str:
+    """The line that best explains a death."""
+    lines = [_PREFIX.sub("", line).strip() for line in log.splitlines() if line.strip()]
+    for pattern in _CAUSES:
+        for line in lines[-200:]:
+            if re.search(pattern, line, re.IGNORECASE):
+                return line[:240].rstrip(".")
+    return "it gave no reason"
+
+
+def devices(listing: str) -> tuple[Device, ...]:
+    """The GPUs in the output of --list-devices, which also has accelerators with no memory."""
+    found = re.findall(r"^ +(\S+): (.*) \((\d+) MiB, \d+ MiB free\)", listing, re.MULTILINE)
+    return tuple(Device(name, text, int(mib) << 20) for name, text, mib in found if int(mib))
+
+
+def system_info(log: str) -> tuple[int, frozenset[str]] | None:
+    """The default thread count and what the build has switched on."""
+    match = re.search(r"system_info: n_threads = (\d+)(.*)", log)
+    if not match:
+        return None
+    return int(match[1]), frozenset(re.findall(r"\b([A-Z][A-Z0-9_]*) = 1\b", match[2]))
+
+
+def all_layers_offloaded(log: str) -> bool:
+    """By the last load in the log; --fit makes dry runs before it. Ask only with a GPU present."""
+    counts = re.findall(r"offloaded (\d+)/(\d+) layers", log)
+    return bool(counts) and counts[-1][0] == counts[-1][1]
+
+
+def flash_attention_on(log: str) -> bool:
+    """What the engine settled on."""
+    states = re.findall(r"(?:flash_attn +=|Flash Attention (?:[\w ]+, set to)?) *(\w+)", log)
+    known = [state for state in states if state in ("0", "1", "enabled", "disabled")]
+    return not known or known[-1] in ("1", "enabled")

@@ -1,0 +1,138 @@
+"""Learns what a build supports by running it. Its version number says nothing."""
+
+import hashlib
+import os
+import re
+import socket
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from eke.engine import logs, memo
+from eke.engine.process import run
+from eke.errors import EngineError
+from eke.files import data_dir
+from eke.findings import Finding
+from eke.hardware import Machine
+
+SERVER = "llama-server.exe" if sys.platform == "win32" else "llama-server"
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Support:
+    flags: frozenset[str]
+    cache_types: tuple[str, ...]
+    flash_attn_takes_value: bool
+    log_args: tuple[str, ...]  # what makes it log how it loaded a model
+    features: frozenset[str]  # as in its system_info line; empty if it printed none
+    default_threads: int | None
+    needs_library_path: bool
+
+
+@dataclass(frozen=True)
+class Engine:
+    path: Path  # the folder of its programs
+    identity: str  # changes with its files
+    support: Support
+    gpus: tuple[logs.Device, ...] = ()
+
+    @property
+    def server(self) -> Path:
+        return self.path / SERVER
+
+    @property
+    def env(self) -> dict[str, str]:
+        """What its programs need in order to start at all."""
+        return _library_env(self.path) if self.support.needs_library_path else {}
+
+    def missing_instructions(self, machine: Machine) -> tuple[str, ...]:
+        built = self.support.features
+        return tuple(name for name in machine.instructions if built and name not in built)
+
+    def findings(self, machine: Machine) -> list[Finding]:
+        missing = self.missing_instructions(machine)
+        if not missing:
+            return []
+        return [
+            Finding(
+                "engine-lacks-instructions",
+                "warning",
+                f"This llama.cpp was built without {', '.join(missing)}, which this CPU has.",
+                "An official release or a native build should be faster: give it with --engine.",
+            )
+        ]
+
+
+def probe(folder: Path, machine: Machine) -> Engine:
+    """Devices are asked for every time; the rest is remembered until a file or the CPU changes."""
+    identity = _identity(folder)
+    key = f"{identity} {machine.identity}"
+    support = memo.recall(Support, key)
+    if support is None:
+        support = _learn(folder)
+        memo.remember(key, support)
+    engine = Engine(folder, identity, support)
+    listing = run([str(engine.server), "--list-devices"], engine.env, "listing its devices")
+    return Engine(folder, identity, support, logs.devices(listing.log()))
+
+
+def free_port() -> int:
+    with socket.socket() as spare:
+        spare.bind((LOOPBACK, 0))
+        return int(spare.getsockname()[1])
+
+
+def parse_flags(help_text: str) -> frozenset[str]:
+    """The flags in --help, without those that it lists only to say that they are gone."""
+    flags: set[str] = set()
+    for entry in re.split(r"\n(?=-)", "\n" + help_text):
+        names = re.match(r"(?:--?\w[\w-]*(?:, +)?)+", entry)
+        if names and "has been removed" not in " ".join(entry.split()):
+            flags.update(re.findall(r"[\w-]+", names[0]))
+    return frozenset(flags)
+
+
+def _identity(folder: Path) -> str:
+    server = (folder / SERVER).resolve()
+    files = {server}
+    for place in (server.parent, server.parent.parent / "lib"):
+        files.update(p for word in ("ggml", "llama") for p in place.glob(f"*{word}*.*"))
+    libraries = (p for p in files if p == server or re.search(r"\.(so|dll|dylib)\b", p.name))
+    facts = [(str(p), p.stat().st_size, p.stat().st_mtime_ns) for p in libraries if p.exists()]
+    return hashlib.sha256(ascii(sorted(facts)).encode()).hexdigest()[:32]
+
+
+def _library_env(folder: Path) -> dict[str, str]:
+    name = {"win32": "PATH", "darwin": "DYLD_LIBRARY_PATH"}.get(sys.platform, "LD_LIBRARY_PATH")
+    places = [folder, folder.parent / "lib"]
+    paths = [*(str(place) for place in places if place.is_dir()), os.environ.get(name)]
+    return {name: os.pathsep.join(filter(None, paths))}
+
+
+def _learn(folder: Path) -> Support:
+    server = str(folder / SERVER)
+    # Some releases find their own libraries only when told where they are.
+    for env in ({}, _library_env(folder)):
+        process = run([server, "--help"], env, "printing its help")
+        text = process.log()
+        if "--ctx-size" in (flags := parse_flags(text)):
+            break
+    else:
+        raise EngineError(f"{server} does not work here: {process.failure('for --help')}")
+
+    log_args = ("-lv", "4") if re.search(r"- 4: trace", text) else ()
+    # The server prints system_info just before it finds that the model is missing.
+    absent = data_dir("cache") / "absent.gguf"
+    argv = [server, "-m", str(absent), "--host", LOOPBACK, "--port", str(free_port()), *log_args]
+    info = logs.system_info(run(argv, env, "describing itself").log())
+    types = re.search(r"--cache-type-k .*?allowed values:([^(]*)", text, re.DOTALL)
+    return Support(
+        flags=flags,
+        cache_types=tuple(re.findall(r"\w+", types[1])) if types else (),
+        flash_attn_takes_value="--flash-attn [on" in text,
+        log_args=log_args,
+        features=info[1] if info else frozenset(),
+        default_threads=info[0] if info else None,
+        needs_library_path=bool(env),
+    )

@@ -1,0 +1,129 @@
+"""A llama-server on loopback, and the requests that eke makes of it."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import httpx
+
+from eke.engine import logs
+from eke.engine.flags import server_command
+from eke.engine.probe import LOOPBACK, Engine, free_port
+from eke.engine.process import Process
+from eke.errors import BadInput, EngineError, first_line
+from eke.model import Model
+from eke.settings import Settings
+
+TIME_LIMIT = 1800.0  # seconds for a load or a request, unless the caller has a better figure
+
+
+class Refused(EngineError):
+    """The server is alive, and answered a request with an error."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    cached: int | None  # prompt tokens reused; None from engines that do not say
+    prompted: int  # prompt tokens computed
+    generated: int
+    prompt_seconds: float  # up to the first generated token
+    generate_seconds: float  # from there to the last
+    document: dict[str, Any]
+
+
+class Server:
+    """Ready for requests once constructed. `snapshots` is the folder for save and restore."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        model: Model,
+        settings: Settings,
+        *,
+        snapshots: Path | None = None,
+        limit: float = TIME_LIMIT,
+    ) -> None:
+        self.settings = settings
+        command, port = server_command(engine, model, settings), free_port()
+        argv = [*command.argv, *engine.support.log_args, "--host", LOOPBACK, "--port", str(port)]
+        if snapshots:
+            argv += ["--slot-save-path", str(snapshots)]
+            if "--cache-ram" in engine.support.flags:
+                argv += ["--cache-ram", "0"]  # or it swaps prompts in and out of the slot itself
+        self.url = f"http://{LOOPBACK}:{port}"
+        self.process = Process(argv, command.env)
+        self._http = httpx.Client(base_url=self.url, trust_env=False, verify=False)
+        try:
+            self._await_ready(limit)
+        except BaseException:
+            self.close(grace=0)
+            raise
+
+    def _await_ready(self, limit: float) -> None:
+        deadline = time.monotonic() + limit
+        while not self.process.ended(within=0.03):
+            with contextlib.suppress(httpx.TransportError):
+                if self._http.get("/health", timeout=1).status_code == 200:
+                    return
+            if time.monotonic() > deadline:
+                raise self.process.overdue("loading the model", limit)
+        cause = logs.cause(self.process.log())
+        if cause.startswith(("error: invalid argument", "error while handling argument")):
+            raise BadInput(f"llama.cpp rejects its arguments ({cause}). See llama-server --help.")
+        raise self.process.failure("while loading the model")
+
+    def post(self, route: str, body: dict[str, Any], limit: float = TIME_LIMIT) -> Any:
+        """The reply's JSON. A server that takes longer than `limit` seconds is killed."""
+        try:
+            reply = self._http.post(route, json=body, timeout=max(limit, 0.001))
+        except httpx.TimeoutException as error:
+            raise self.process.overdue("on one request", limit) from error
+        except httpx.TransportError as error:
+            if self.process.ended(within=10):  # it may be printing a backtrace
+                raise self.process.failure("during a request") from error
+            raise EngineError(
+                f"llama.cpp dropped a request ({first_line(error)}). "
+                f"Its log is {self.process.log_path}"
+            ) from error
+        with contextlib.suppress(ValueError):
+            if reply.status_code == 200:
+                return reply.json()
+        raise Refused(
+            f"llama.cpp answered {route} with {reply.status_code} "
+            f"({' '.join(reply.text.split())[:240]}). Its log is {self.process.log_path}"
+        )
+
+    def tokenize(self, text: str) -> list[int]:
+        return list(self.post("/tokenize", {"content": text})["tokens"])
+
+    def complete(
+        self, prompt: Sequence[int], generate: int, limit: float = TIME_LIMIT, **options: Any
+    ) -> Reply:
+        """Generates exactly `generate` tokens in slot 0; `options` are more /completion fields."""
+        body = {"prompt": list(prompt), "n_predict": generate, "ignore_eos": True, "id_slot": 0}
+        document = self.post("/completion", {**body, "seed": 1, **options}, limit)
+        timings = document["timings"]
+        return Reply(
+            cached=timings.get("cache_n"),
+            prompted=timings["prompt_n"],
+            generated=timings["predicted_n"],
+            prompt_seconds=timings["prompt_ms"] / 1000,
+            generate_seconds=timings["predicted_ms"] / 1000,
+            document=document,
+        )
+
+    def kernel_report(self) -> logs.KernelReport:
+        return logs.kernel_report(self.process.log())
+
+    def close(self, grace: float = 5) -> None:
+        self._http.close()
+        self.process.stop(grace)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failed: object, *_: object) -> None:
+        self.close(grace=0 if failed else 5)

@@ -1,0 +1,56 @@
+"""The requests that measurements are made of, each with its token counts checked."""
+
+import random
+from collections.abc import Sequence
+
+from eke.engine.server import Reply, Server
+from eke.errors import EngineError
+
+WARM_UP_TOKENS = 32
+
+# Sentences drawn from these give prose-like tokens in any vocabulary, without a long repeat.
+_PARTS = (
+    "The ferry pilot|A night nurse|Our neighbour|The youngest clerk|An old surveyor|Her brother",
+    "repaired|counted|described|borrowed|sold|measured|painted|forgot|carried|inspected",
+    "a brass compass|the flooded cellar|twelve wooden crates|every ledger|the north gate|some maps",
+    "before sunrise|during the storm|without a word|for the museum|after the harvest|by lamplight",
+    "and went home.|but nobody noticed.|as the town slept.|because it was late.|and wrote it down.",
+)
+
+
+class CountMismatch(EngineError):
+    """The engine did other work than was asked, so its time would be a false figure."""
+
+
+def filler(server: Server, count: int) -> list[int]:
+    """`count` tokens of text. A longer filler starts with the same text."""
+    draw, parts = random.Random(0), [part.split("|") for part in _PARTS]
+    tokens: list[int] = []
+    while len(tokens) < count:
+        words = (draw.choice(choices) for _ in range(100) for choices in parts)
+        more = server.tokenize(" " + " ".join(words))
+        if not more:
+            raise EngineError("This model's tokenizer gives no tokens. Use a text model.")
+        tokens += more
+    return tokens[:count]
+
+
+def extend(server: Server, prompt: Sequence[int], cached: int, steps: int, limit: float) -> Reply:
+    """Computes `prompt` after its first `cached` tokens, then makes `steps` decode steps.
+
+    The first generated token comes out of the prefill, so one more than `steps` is asked for.
+    """
+    reply = server.complete(prompt, steps + 1, limit, cache_prompt=cached > 0)
+    wanted = (cached, len(prompt) - cached, steps + 1)
+    got = (cached if reply.cached is None else reply.cached, reply.prompted, reply.generated)
+    if got != wanted:
+        raise CountMismatch(
+            f"llama.cpp reused, computed and generated {got} tokens where {wanted} were asked "
+            f"for, so eke will not use the time. Its log is {server.process.log_path}"
+        )
+    return reply
+
+
+def warm_up(server: Server, tokens: Sequence[int], limit: float) -> None:
+    """Touches the weights and both the prefill and the decode code."""
+    extend(server, tokens[:WARM_UP_TOKENS], 0, 2, limit)

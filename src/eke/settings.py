@@ -1,0 +1,72 @@
+"""The one description of a llama.cpp configuration. Only `eke.engine` spells it as flags."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from eke.errors import BadInput
+
+Attention = Literal["eke", "stock"]
+
+_RANGES = {
+    "context": (1, 1 << 24),
+    "batch": (1, 1 << 20),
+    "ubatch": (1, 1 << 20),
+    "threads": (1, 512),
+    "threads_batch": (1, 512),
+    "gpu_layers": (0, 1 << 20),
+    "slots": (1, 256),
+    "n_cpu_moe": (0, 1 << 20),
+}
+_CHOICES = {"flash_attn": ("on", "off"), "attention": ("eke", "stock")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """None leaves a choice open: to eke where it makes one, else to the engine's default."""
+
+    context: int | None = None
+    batch: int | None = None
+    ubatch: int | None = None
+    threads: int | None = None
+    threads_batch: int | None = None
+    gpu_layers: int | None = None
+    slots: int = 1
+    flash_attn: Literal["on", "off"] | None = None
+    cache_k: str | None = None
+    cache_v: str | None = None
+    tensor_split: str | None = None
+    split_mode: str | None = None
+    n_cpu_moe: int | None = None
+    kv_unified: bool = False
+    swa_full: bool = False
+    rpc: str | None = None
+    attention: Attention | None = None
+    extra: tuple[str, ...] = ()  # goes to the engine unchanged
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _RANGES.items():
+            if getattr(self, name) is not None:
+                check_range(name.replace("_", " "), getattr(self, name), low, high)
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in (None, *choices):
+                raise BadInput(f"{name} is {getattr(self, name)!r}. Use {' or '.join(choices)}.")
+        if self.flash_attn == "off" and self.attention == "eke":
+            raise BadInput("eke's kernel is flash attention. Drop -fa off or --attention eke.")
+        if self.flash_attn == "off" and self.quantised_v:
+            raise BadInput(
+                f"A {self.cache_v} V cache needs flash attention. Use -fa on, or drop -ctv."
+            )
+
+    @property
+    def quantised_v(self) -> bool:
+        return self.cache_v not in (None, "f16", "bf16", "f32")
+
+    @property
+    def streams(self) -> int:
+        """Into how many equal parts the slots divide the context."""
+        return 1 if self.kv_unified else self.slots
+
+
+def check_range(name: str, value: float, low: int, high: int) -> None:
+    if not low <= value <= high:
+        raise BadInput(f"{value} is out of range for {name}. Use {low} to {high}.")
