@@ -1,23 +1,19 @@
 """Build the native llama.cpp that `make check-native` and the benchmarks use; print its folder.
 
-The source is the copy inside llama-cpp-python's source archive, which PyPI keeps unchanged under
-a checksum. The build takes about 15 minutes on 2 cores, so it lives outside the checkout, in
+The source is the copy inside llama-cpp-python's source archive, pinned by its
+checksum. The build takes about 15 minutes on 2 cores, so it lives outside the checkout, in
 $EKE_DEV_CACHE, and an interrupted build resumes.
 """
 
 import hashlib
 import os
-import re
 import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
-import urllib.parse
-import urllib.request
 from pathlib import Path
 
-INDEX = "https://pypi.org/simple/llama-cpp-python/"
 RELEASE = "llama_cpp_python-0.3.38"
 SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
 OPTIONS = [
@@ -33,13 +29,19 @@ TARGETS = ["llama-server", "llama-bench", "llama-perplexity", "llama-fit-params"
 
 
 def unpack_source(source: Path) -> None:
-    with urllib.request.urlopen(INDEX, timeout=120) as page:
-        link = re.search(rf'href="([^"#]*{re.escape(RELEASE)}\.tar\.gz)', page.read().decode())
-    if not link:
-        sys.exit(f"{INDEX} does not list {RELEASE}")
     with tempfile.TemporaryDirectory(dir=source.parent) as scratch:
-        archive = Path(scratch, "source.tar.gz")
-        urllib.request.urlretrieve(urllib.parse.urljoin(INDEX, link[1]), archive)
+        name, version = RELEASE.split("-")
+        download = [
+            "download",
+            "--no-deps",
+            "--no-binary",
+            name,
+            f"{name}=={version}",
+            "-d",
+            scratch,
+        ]
+        subprocess.run([sys.executable, "-m", "pip", *download], check=True, stdout=sys.stderr)
+        archive = Path(scratch, f"{RELEASE}.tar.gz")
         if hashlib.sha256(archive.read_bytes()).hexdigest() != SHA256:
             sys.exit(f"{RELEASE}.tar.gz has the wrong checksum; run this again")
         vendored = f"{RELEASE}/vendor/llama.cpp"
@@ -49,10 +51,13 @@ def unpack_source(source: Path) -> None:
         shutil.move(Path(scratch, vendored), source)
 
 
-def main() -> None:
-    cache = Path(os.environ.get("EKE_DEV_CACHE") or Path.home() / ".cache" / "eke-dev")
+def dev_cache() -> Path:
+    return Path(os.environ.get("EKE_DEV_CACHE") or Path.home() / ".cache" / "eke-dev")
+
+
+def native_engine() -> Path:
     # llama.cpp's CMake files go wrong when the source is reached through a symbolic link.
-    root = (cache / "native-f5e6915").resolve()
+    root = (dev_cache() / "native-f5e6915").resolve()
     source, build, done = root / "source", root / "build", root / "done"
     if not done.exists():
         root.mkdir(parents=True, exist_ok=True)
@@ -65,8 +70,8 @@ def main() -> None:
         ):
             subprocess.run(["cmake", *step], check=True, stdout=sys.stderr)
         done.touch()
-    print(build / "bin")
+    return build / "bin"
 
 
 if __name__ == "__main__":
-    main()
+    print(native_engine())

@@ -2,11 +2,8 @@
  * registers. All heads finish a tile before the next begins, which is the cache's stored order. */
 #include "tile.h"
 
-#ifndef DT
-#define DT 32
-#endif
 enum {
-    DECODE_TILE = DT,
+    DECODE_TILE = 32,
     TEAM = 3, /* query rows that share each converted vector; more would spill the accumulators */
     CELLS_AT_ONCE = 4,
 };
@@ -17,12 +14,13 @@ typedef struct {
     const int64_t *offset; /* [DECODE_TILE], padded with a visible cell */
     int count;
     int64_t size;
-    int64_t ahead; /* bytes to the same row of the next tile, or 0 not to prefetch */
+    const char *ahead; /* this head's share of the next tile, prefetched a block at a time */
 } head_rows;
 
 /* scores[team][DECODE_TILE] = q[team][size] . k */
 INLINE void score_team(const head_rows *k, const float *q, float *scores, const int64_t type,
                        const int team) {
+    const char *ahead = k->ahead;
     for (int c = 0; c < k->count; c += CELLS_AT_ONCE) {
         vec acc[TEAM][CELLS_AT_ONCE];
         EACH(r, team) EACH(i, CELLS_AT_ONCE) acc[r][i] = vec_all(0);
@@ -30,7 +28,8 @@ INLINE void score_team(const head_rows *k, const float *q, float *scores, const 
         for (int64_t d = 0; d < k->size; d += BLOCK, base += block_bytes(type)) {
             EACH(i, CELLS_AT_ONCE) {
                 const char *block = base + k->offset[c + i];
-                prefetch(block + k->ahead);
+                prefetch(ahead);
+                ahead += block_bytes(type);
                 EACH(part, BLOCK / LANES) {
                     const vec x = block_scale(block_load(block, type, part), block, type);
                     EACH(r, team)
@@ -46,14 +45,15 @@ INLINE void score_team(const head_rows *k, const float *q, float *scores, const 
 /* out[team][size] = out * keep[team] + weights[team][DECODE_TILE] . v */
 INLINE void add_team(const head_rows *v, const float *weights, const float *keep, float *out,
                      const int64_t type, const int team) {
-    const char *base = v->base;
+    const char *base = v->base, *ahead = v->ahead;
     for (int64_t d = 0; d < v->size; d += BLOCK, base += block_bytes(type)) {
         vec acc[TEAM][BLOCK / LANES];
         EACH(r, team) EACH(part, BLOCK / LANES)
             acc[r][part] = vec_mul(vec_all(keep[r]), vec_load(out + r * v->size + d + part * LANES));
         for (int c = 0; c < v->count; c++) {
             const char *block = base + v->offset[c];
-            prefetch(block + v->ahead);
+            prefetch(ahead);
+            ahead += block_bytes(type);
             vec weight[TEAM];
             EACH(r, team) weight[r] = block_scale(vec_all(weights[r * DECODE_TILE + c]), block, type);
             EACH(part, BLOCK / LANES) {
@@ -108,6 +108,16 @@ INLINE void fold_team(const eke_fa_problem *p, const eke_fa_job *job, const tile
         add_team(v, scores, keep, state.acc + row * p->dv, EKE_FA_Q8_0, team);
 }
 
+/* Memory streams fastest in address order. Where the heads of a cell lie side by side, as in
+ * llama.cpp, the next tile is one run, and each head prefetches the next piece of that run instead
+ * of its own scattered rows. A prefetch past the end of the cache is harmless. */
+INLINE const char *next_share(const eke_fa_tensor *cache, const eke_fa_job *job, int64_t head,
+                              int64_t start, int64_t size) {
+    const bool side_by_side = cache->head_stride == size / BLOCK * block_bytes(cache->type);
+    const int64_t piece = side_by_side ? DECODE_TILE * cache->head_stride : cache->head_stride;
+    return row_at(cache, job->seq, 0, start + DECODE_TILE) + head * piece;
+}
+
 static void decode(const eke_fa_problem *p, const eke_fa_job *job, eke_fa_state state,
                    float *scratch) {
     const int64_t rows = rows_per_head(p, job);
@@ -127,13 +137,12 @@ static void decode(const eke_fa_problem *p, const eke_fa_job *job, eke_fa_state 
             k_offset[c] = cell * p->k.row_stride;
             v_offset[c] = cell * p->v.row_stride;
         }
-        const int64_t ahead = eke_max(0, eke_min(DECODE_TILE, p->n_cell - start - DECODE_TILE));
 
         for (int64_t head = job->head; head < job->head_end; head++) {
             const head_rows k = {row_at(&p->k, job->seq, head, 0), k_offset, t.count, p->dk,
-                                 ahead * p->k.row_stride};
+                                 next_share(&p->k, job, head, start, p->dk)};
             const head_rows v = {row_at(&p->v, job->seq, head, 0), v_offset, t.count, p->dv,
-                                 ahead * p->v.row_stride};
+                                 next_share(&p->v, job, head, start, p->dv)};
             int64_t row = (head - job->head) * rows;
             for (int64_t left = rows, team; left > 0; left -= team, row += team) {
                 team = left == TEAM + 1 ? 2 : eke_min(left, TEAM);

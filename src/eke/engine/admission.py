@@ -18,10 +18,9 @@ from eke.model import Model, read_model
 from eke.progress import QUIET, Progress
 from eke.settings import Attention, Settings
 
-CACHE_TYPES = ("f16", "q8_0")
 # Stock rounds Q to the cache's type and may sum in f16, so a right kernel does not score zero.
-# docs/kernel.md has what right and wrong kernels score against this limit.
-MAX_LOGIT_ERROR = 0.25
+# docs/kernel.md has what right and wrong kernels score against these limits.
+MAX_LOGIT_ERROR = {"f16": 0.1, "q8_0": 0.25}
 _STEPS = (150, 1, 1, 3, 40, 1)  # tokens added by each request: ragged prefills, and decodes
 _LIMIT = 60.0
 
@@ -70,7 +69,7 @@ def _probe_model(path: Path) -> Model:
 
 def _compare(engine: Engine, model: Model) -> Admission:
     worst, isa = 0.0, None
-    for cache in CACHE_TYPES:
+    for cache, limit in MAX_LOGIT_ERROR.items():
         ours, report = _logits(engine, model, cache, "eke")
         if not {("prefill", cache, cache), ("decode", cache, cache)} <= {r[:3] for r in report.ran}:
             return Admission(False, report.why_idle)
@@ -78,7 +77,7 @@ def _compare(engine: Engine, model: Model) -> Admission:
         stock, _ = _logits(engine, model, cache, "stock")
         for mine, theirs in zip(ours, stock, strict=True):
             error = max(abs(mine[token] - logit) for token, logit in theirs.items())
-            if not error <= MAX_LOGIT_ERROR:
+            if error > limit:
                 reason = f"the kernel's logits differ from stock's by {error:.2f} ({cache} cache)"
                 return Admission(False, reason, isa, error)
             worst = max(worst, error)
@@ -110,5 +109,6 @@ def _logits(
             prompt += draw.choices(letters, k=step)
             reply = server.complete(prompt, 1, _LIMIT, n_probs=vocabulary, temperature=0)
             top = reply.document["completion_probabilities"][0]["top_logprobs"]
-            found.append({entry["id"]: entry["logprob"] for entry in top})
+            # A NaN arrives as null, which float() refuses.
+            found.append({entry["id"]: float(entry["logprob"]) for entry in top})
     return found, server.kernel_report()

@@ -4,7 +4,9 @@ import hashlib
 import os
 import re
 import socket
+import struct
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -121,11 +123,8 @@ def _learn(folder: Path) -> Support:
     else:
         raise EngineError(f"{server} does not work here: {process.failure('for --help')}")
 
-    log_args = ("-lv", "4") if re.search(r"- 4: trace", text) else ()
-    # The server prints system_info just before it finds that the model is missing.
-    absent = data_dir("cache") / "absent.gguf"
-    argv = [server, "-m", str(absent), "--host", LOOPBACK, "--port", str(free_port()), *log_args]
-    info = logs.system_info(run(argv, env, "describing itself").log())
+    log_args, log = _start_up_log(server, env)
+    info = logs.system_info(log)
     types = re.search(r"--cache-type-k .*?allowed values:([^(]*)", text, re.DOTALL)
     return Support(
         flags=flags,
@@ -136,3 +135,20 @@ def _learn(folder: Path) -> Support:
         default_threads=info[0] if info else None,
         needs_library_path=bool(env),
     )
+
+
+def _start_up_log(server: str, env: dict[str, str]) -> tuple[tuple[str, ...], str]:
+    """The least verbosity at which the server logs a model's load, and that log.
+
+    The model is an empty one, on which the server gives up at once.
+    """
+    with tempfile.TemporaryDirectory(dir=data_dir("cache")) as scratch:
+        empty = Path(scratch, "empty.gguf")
+        empty.write_bytes(struct.pack("<4sIQQ8x", b"GGUF", 3, 0, 0))
+        argv = [server, "-m", str(empty), "--host", LOOPBACK, "--port", str(free_port())]
+        plain = run(argv, env, "describing itself").log()
+        if "loaded meta data" not in plain:
+            verbose = run([*argv, "-lv", "4"], env, "describing itself").log()
+            if "loaded meta data" in verbose or logs.system_info(verbose):
+                return ("-lv", "4"), verbose
+    return (), plain

@@ -46,7 +46,7 @@ class Server:
         snapshots: Path | None = None,
         limit: float = TIME_LIMIT,
     ) -> None:
-        self.settings = settings
+        self.model, self.settings = model, settings
         command, port = server_command(engine, model, settings), free_port()
         argv = [*command.argv, *engine.support.log_args, "--host", LOOPBACK, "--port", str(port)]
         if snapshots:
@@ -114,6 +114,14 @@ class Server:
             generate_seconds=timings["predicted_ms"] / 1000,
             document=document,
         )
+
+    def least_reuse(self, cached: int) -> int:
+        """How many of `cached` tokens a healthy server reuses for a prompt that extends them.
+
+        Until a sliding window has filled, newer builds always go back to their last checkpoint,
+        five tokens from the end. That is part of what serving costs there.
+        """
+        return cached - 5 if cached < self.model.window else cached
 
     def kernel_report(self) -> logs.KernelReport:
         return logs.kernel_report(self.process.log())

@@ -41,8 +41,13 @@ def extend(server: Server, prompt: Sequence[int], cached: int, steps: int, limit
     The first generated token comes out of the prefill, so one more than `steps` is asked for.
     """
     reply = server.complete(prompt, steps + 1, limit, cache_prompt=cached > 0)
-    wanted = (cached, len(prompt) - cached, steps + 1)
-    got = (cached if reply.cached is None else reply.cached, reply.prompted, reply.generated)
+    reused = len(prompt) - reply.prompted if reply.cached is None else reply.cached
+    if server.least_reuse(cached) <= reused < cached:
+        cached = reused
+    wanted, got = (
+        (cached, len(prompt) - cached, steps + 1),
+        (reused, reply.prompted, reply.generated),
+    )
     if got != wanted:
         raise CountMismatch(
             f"llama.cpp reused, computed and generated {got} tokens where {wanted} were asked "

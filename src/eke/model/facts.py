@@ -38,6 +38,11 @@ class Model:
         """0 when the header does not say."""
         return self._number("context_length")
 
+    @property
+    def window(self) -> int:
+        """The sliding window in tokens, or 0."""
+        return self._number("attention.sliding_window")
+
     def _number(self, key: str) -> int:
         value = self.metadata.get(f"{self.architecture}.{key}")
         return value if isinstance(value, int) else 0

@@ -30,11 +30,11 @@ def _explained(repo: str) -> Iterator[None]:
 
 def list_files(repo: str) -> list[str]:
     """The repository's files; without a network, those downloaded before."""
-    from huggingface_hub import list_repo_files
+    from huggingface_hub import model_info
 
     try:
         with _explained(repo):
-            return list_repo_files(repo)
+            return [file.rfilename for file in model_info(repo, timeout=30).siblings or []]
     except BadInput:
         raise
     except EkeError:
@@ -51,7 +51,7 @@ def download(repo: str, name: str, progress: Progress = QUIET) -> Path:
 
     class Bar(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **{**kwargs, "disable": True})
+            super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
 
         def update(self, n: float | None = 1) -> None:
             self.n += n or 0

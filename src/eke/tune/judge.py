@@ -10,6 +10,8 @@ MIN_GAIN = 1.02
 # Judging after every pair gives luck several chances, so the earliest verdicts need large margins.
 _SURE_AFTER_TWO = 1.2
 _LOST_AFTER_ONE = 0.85
+# One pair has no interval, so it must show more than a busy machine's speed swings by: twofold.
+_SURE_AFTER_ONE = 2.5
 
 Verdict = Literal["accepted", "slower", "no clear gain"]
 
@@ -24,3 +26,8 @@ def judge(gains: Sequence[float]) -> Verdict | None:
     if pairs >= MAX_PAIRS or (pairs >= 2 and gain.value < MIN_GAIN):
         return "no clear gain"
     return None
+
+
+def judge_unfinished(gains: Sequence[float]) -> Literal["accepted", "out of time"]:
+    """For a duel that the budget cut short."""
+    return "accepted" if gains and min(gains) > _SURE_AFTER_ONE else "out of time"

@@ -8,7 +8,7 @@ from eke.errors import EkeError, EngineError
 from eke.measure import Measurement, Trial
 from eke.measure.stats import Estimate, estimate, typical
 from eke.settings import Settings
-from eke.tune.judge import judge
+from eke.tune.judge import judge, judge_unfinished
 from eke.tune.space import Change
 
 FINAL_PAIRS = 4
@@ -105,9 +105,11 @@ class Search:
                 self.bench.remaining()
                 < self._pair_cost(self.best, change.settings) + self._reserve()
             ):
-                return Step(change, "out of time", tuple(pairs))
+                return Step(change, judge_unfinished(_gains(pairs)), tuple(pairs))
             strict = not pairs and not change.required
             pair = self._pair(self.best, change.settings, strict, f"Trying {change.label}")
+            if isinstance(pair, Trial) and pair.status == "out of time":
+                return Step(change, judge_unfinished(_gains(pairs)), tuple(pairs))
             if isinstance(pair, Trial):
                 whose = "" if pair.settings == change.settings else "its rival's turn: "
                 return Step(change, pair.status, tuple(pairs), whose + pair.detail)

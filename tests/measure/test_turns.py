@@ -1,0 +1,71 @@
+import contextlib
+import math
+import time
+from dataclasses import replace
+
+import pytest
+
+from eke.engine.snapshots import snapshot_folder
+from eke.measure import Workload
+from eke.measure.turns import TurnTimer
+from eke.settings import Settings
+
+BASE = Settings(context=1024, attention="stock")
+
+
+@pytest.fixture
+def timer(tmp_path):
+    with contextlib.ExitStack() as stack:
+
+        def make(engine, model, depth=600):
+            made = TurnTimer(engine, model, Workload(depth, 64, 16), tmp_path, math.inf)
+            return stack.enter_context(contextlib.closing(made))
+
+        yield make
+
+
+@pytest.mark.parametrize("preset", ["tiny-dense", "tiny-swa", "tiny-hybrid"])
+def test_the_depth_is_prefilled_once_for_each_layout(engine, twin, preset, timer, tmp_path):
+    turns = timer(engine, twin(preset))
+    changes = [
+        {},
+        {},
+        {"attention": "eke"},
+        {"ubatch": 1024, "threads": 1},
+        {"flash_attn": "off"},
+        {"cache_k": "q8_0", "cache_v": "q8_0"},
+        {"flash_attn": "off"},
+    ]
+    trials = [turns.trial(replace(BASE, **change)) for change in changes]
+    assert [trial.status for trial in trials] == ["ok"] * 7, [trial.detail for trial in trials]
+    assert sorted(p.name for p in tmp_path.iterdir()) == ["f16-f16-0", "f16-f16-1", "q8_0-q8_0-0"]
+
+
+def test_a_snapshot_that_a_smaller_window_cache_refuses_is_made_again(engine, twin, timer):
+    turns = timer(engine, twin("tiny-swa"))
+    assert [turns.trial(replace(BASE, ubatch=n)).status for n in (512, 32, 512)] == ["ok"] * 3
+
+
+def test_a_depth_inside_the_window(engine, twin, timer):
+    turns = timer(engine, twin("tiny-swa"), depth=100)
+    assert [turns.trial(replace(BASE, threads=n)).status for n in (1, 2, 2)] == ["ok"] * 3
+
+
+def test_failures_are_results_and_the_next_trial_runs(packaged, tiny, timer):
+    turns = timer(packaged, tiny)
+    assert turns.trial(BASE, patience=0.001).status == "too slow"
+    declined = turns.trial(replace(BASE, attention="eke", cache_k="q4_0"))
+    assert (declined.status, declined.measurement) == ("failed", None)
+    assert "does not handle" in declined.detail
+    assert turns.trial(BASE).status == "ok"
+    turns.deadline = time.monotonic()
+    assert turns.trial(replace(BASE, threads=1)).status == "out of time"
+
+
+def test_snapshots_of_a_killed_run_are_cleared_and_a_live_runs_are_kept(home):
+    dead = home / "cache" / "snapshots" / "99999999-x"
+    dead.mkdir(parents=True)
+    with snapshot_folder() as first, snapshot_folder():
+        assert first.exists()
+        assert not dead.exists()
+    assert not first.exists()

@@ -1,0 +1,66 @@
+import contextlib
+import sqlite3
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from eke.errors import EkeError
+from eke.measure import Measurement, Trial, Workload
+from eke.settings import Settings
+from eke.store import History
+
+WORKLOAD = Workload(100, 20, 10)
+WINNER = Settings(context=512, attention="eke", extra=("--alias", "'); DROP TABLE runs; --"))
+TAKEN = Measurement(WORKLOAD, 1.5, 2.5)
+
+
+def test_a_trial_is_on_disk_before_its_run_ends(packaged, tiny, machine):
+    trials = [Trial(WINNER, "ok", TAKEN, log="a.log"), Trial(Settings(), "failed", detail="died")]
+    with History() as writer, History() as reader:
+        run = writer.start_run("tune", tiny, machine, packaged, WORKLOAD)
+        for count, trial in enumerate(trials, 1):
+            writer.add_trial(run, trial)
+            assert reader.trials(run) == trials[:count]
+        assert reader.profile(tiny, machine) is None
+
+
+def test_the_last_winner_is_the_profile_of_that_model_and_machine(packaged, twin, machine):
+    model = twin("tiny-dense")
+    with History() as history:
+        for settings in (Settings(), WINNER):
+            run = history.start_run("tune", model, machine, packaged, WORKLOAD)
+            history.finish_run(run, {}, settings, TAKEN)
+        profile = history.profile(model, machine)
+        assert (profile.run, profile.settings, profile.measurement) == (2, WINNER, TAKEN)
+        assert (profile.engine_path, profile.engine_identity) == (packaged.path, packaged.identity)
+        assert history.profile(twin("tiny-moe"), machine) is None
+        assert history.profile(model, replace(machine, cpu="another")) is None
+
+
+def test_a_history_of_schema_1_opens_whole(tmp_path, tiny, machine):
+    with contextlib.closing(sqlite3.connect(tmp_path / "old.db")) as db:
+        db.executescript(Path(__file__).with_name("schema-1.sql").read_text())
+        db.execute(
+            "UPDATE profiles SET model_id = ?, machine_id = ?", (tiny.identity, machine.identity)
+        )
+        db.commit()
+    with History(tmp_path / "old.db") as history:
+        assert history.trials(1) == [
+            Trial(WINNER, "ok", TAKEN, log="a.log"),
+            Trial(Settings(), "failed", detail="died"),
+        ]
+        assert history.profile(tiny, machine).settings == WINNER
+
+
+@pytest.mark.parametrize("problem", ["from a newer eke", "move it aside"])
+def test_a_newer_or_damaged_file_is_refused_untouched(tmp_path, problem):
+    path = tmp_path / "history.db"
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        db.execute("PRAGMA user_version = 99")
+    if problem == "move it aside":
+        path.write_text("not a database " * 100)
+    before = path.read_bytes()
+    with pytest.raises(EkeError, match=problem):
+        History(path)
+    assert path.read_bytes() == before

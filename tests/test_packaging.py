@@ -1,0 +1,67 @@
+"""The ways that users install eke, each tried outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def call(*argv, cwd, **env):
+    done = subprocess.run(argv, cwd=cwd, env=os.environ | env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def place(tmp_path_factory):
+    """A git repository of the working tree, beside an empty virtual environment."""
+    place = tmp_path_factory.mktemp("user")
+    for name in ("src", "csrc"):
+        shutil.copytree(ROOT / name, place / "repo" / name)
+    for name in ("pyproject.toml", "CMakeLists.txt", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, place / "repo")
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
+        call("git", *identity, *words, cwd=place / "repo")
+    call(sys.executable, "-m", "venv", "venv", cwd=place)
+    return place
+
+
+def install(place, requirement, **env):
+    pip = [place / "venv/bin/python", "-m", "pip"]
+    call(*pip, "uninstall", "-y", "eke", cwd=place)
+    # The lock's versions as constraints: only what pyproject.toml declares is installed.
+    pins = (ROOT / "requirements/run.txt").read_text().splitlines()
+    (place / "pins").write_text("\n".join(pin.rstrip("\\") for pin in pins if pin[0].isalpha()))
+    call(*pip, "install", "--no-compile", "-c", "pins", requirement, cwd=place, **env)
+    return lambda *words: json.loads(call(place / "venv/bin/eke", *words, "--json", cwd=place))
+
+
+def test_from_a_wheel_built_from_the_source_archive(place, packaged):
+    call(sys.executable, "-m", "build", "--no-isolation", "-o", "dist", "repo", cwd=place)
+    (wheel,) = place.glob("dist/*-py3-none-*.whl")
+    eke = install(place, wheel)
+    twin = eke("twin", "tiny-dense", "-o", "twin.gguf")["path"]
+    options = ["--engine", packaged.path, "--depth", "64", "-p", "32", "-n", "4", "-t", "2"]
+    found = eke("tune", twin, *options, "--attention", "eke")
+    assert Path(found["env"]["GGML_BACKEND_PATH"]).is_relative_to(place / "venv")
+
+
+def test_from_a_git_url(place, packaged):
+    eke = install(place, f"git+{(place / 'repo').as_uri()}")
+    assert eke("engine", "list", "--engine", packaged.path)["engines"][0]["attention"]["usable"]
+
+
+def test_without_a_compiler(place, packaged, tiny):
+    eke = install(place, place / "repo", CC="/absent/cc", CXX="/absent/c++")
+    attention = eke("engine", "list", "--engine", packaged.path)["engines"][0]["attention"]
+    assert not attention["usable"]
+    assert "the kernel is absent" in attention["reason"]
+    found = eke("sweep", tiny.path, "--engine", packaged.path, "-c", "64", "-ub", "64")
+    assert (found["attention"], len(found["rows"])) == ("stock", 1)
