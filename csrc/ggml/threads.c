@@ -1,6 +1,7 @@
 /* Runs the kernel as a one-node graph on an instance of the engine's own CPU backend. With any
  * OpenMP runtime that puts it on the threads which compute the rest of the model; a pool of our own
- * would fight them for cores while they spin. */
+ * would fight them for cores while they spin. Without OpenMP ggml starts threads for each call, and
+ * eke passes --poll 0 so that the engine's others sleep meanwhile. */
 #include "host.h"
 
 static void enter(host_tensor *out, const host_tensor *in, int thread, int threads, void *self) {

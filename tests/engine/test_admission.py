@@ -9,6 +9,7 @@ import pytest
 from eke import attention
 from eke.engine import Server, admit, kernel, open_engine
 from eke.engine.choice import choose_attention
+from eke.engine.logs import Device
 from eke.engine.probe import free_port
 from eke.engine.process import Process
 from eke.settings import Settings
@@ -86,6 +87,16 @@ def test_the_scalar_kernel_runs_only_when_asked_for(packaged, tiny, monkeypatch)
     assert choose_attention(packaged, tiny, Settings(attention="eke"))[0].attention == "eke"
 
 
+@pytest.mark.parametrize(
+    ("layers", "extra", "expected"),
+    [(5, (), "stock"), (4, (), "eke"), (99, ("-nkvo",), "eke"), (99, ("-dev", "none"), "eke")],
+)
+def test_with_a_gpu_the_kernel_needs_attention_on_the_cpu(packaged, tiny, layers, extra, expected):
+    with_card = replace(packaged, gpus=(Device("CUDA0", "GTX 970", 4 << 30),))
+    settings, _ = choose_attention(with_card, tiny, Settings(gpu_layers=layers, extra=extra))
+    assert settings.attention == expected
+
+
 def first_logits(engine, model, settings):
     with Server(engine, model, settings) as server:
         reply = server.complete(range(100, 400), 1, n_probs=40, temperature=0).document
@@ -118,7 +129,7 @@ def test_with_a_device_the_kernel_loads_only_for_layers_left_on_the_cpu(build, t
     argv = [str(engine.path / "ggml-rpc-server"), "-H", "127.0.0.1", "-p", str(port)]
     with Process(argv, {}):
         time.sleep(1)
-        everything = Settings(context=512, rpc=f"127.0.0.1:{port}", gpu_layers=99)
+        everything = Settings(context=512, rpc=f"127.0.0.1:{port}")
         settings, (finding,) = choose_attention(engine, tiny, everything)
         assert settings.attention == "stock"
         assert "all attention runs on the GPU" in finding.evidence

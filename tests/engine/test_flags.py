@@ -34,6 +34,12 @@ def test_the_kernel_is_loaded_in_the_way_that_suits_the_devices(packaged):
     assert switch(with_cards, "-dev", "none") == (None, ["-ot", "^$=CPU"])
 
 
+def test_a_build_without_openmp_is_told_not_to_spin(packaged, tiny):
+    own_threads = replace(packaged, support=replace(packaged.support, features=frozenset()))
+    assert "--poll 0" in server_command(own_threads, tiny, Settings(attention="eke")).shell()
+    assert "--poll" not in server_command(own_threads, tiny, Settings(attention="stock")).shell()
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -1,6 +1,7 @@
 """The `eke` command, and how its failures become one line and an exit status."""
 
 import io
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -70,6 +71,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
             stream.reconfigure(errors="replace")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # not a warning for each retry
     # Unwind, so that snapshots and partial files are removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     sys.exit(run(sys.argv[1:]))

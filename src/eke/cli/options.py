@@ -13,7 +13,7 @@ from eke.settings import Settings
 ModelArgument = Annotated[
     str | None,
     typer.Argument(
-        metavar="[MODEL]",
+        metavar="MODEL",
         help="A GGUF file, a shard, a folder with one model, or hf:owner/repo[:QUANT]. "
         "Default: the sample model.",
     ),

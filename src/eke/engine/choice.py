@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from eke.engine import logs
 from eke.engine.admission import admit
+from eke.engine.flags import given_in_extra
 from eke.engine.kernel import gpus_in_use, passed_value
 from eke.engine.probe import Engine
 from eke.engine.server import Server
@@ -21,24 +22,29 @@ def using_stock(reason: str, settings: Settings) -> Finding:
 
 
 def kernel_obstacle(
-    engine: Engine, settings: Settings, load_log: Callable[[], str], progress: Progress = QUIET
+    engine: Engine,
+    model: Model,
+    settings: Settings,
+    load_log: Callable[[], str],
+    progress: Progress = QUIET,
 ) -> str | None:
     """Why the kernel cannot be used with these settings, or None.
 
-    `load_log` gives the log of a stock server with them; it is called only with a GPU in use.
+    `load_log` gives the log of a stock server with them; it is called only when --fit decides.
     """
     if (passed_value(settings, "-fa", "--flash-attn") or settings.flash_attn or "on") != "on":
         return "the kernel needs -fa on"
     admission = admit(engine, progress)
     if not admission.usable:
         return admission.reason
-    on_gpu = (settings.rpc or gpus_in_use(engine, settings)) and not (
-        {"-nkvo", "--no-kv-offload"} & set(settings.extra)
-    )
-    # Only the engine knows where its --fit puts the layers.
-    if on_gpu and logs.all_layers_offloaded(load_log()):
-        return "all attention runs on the GPU"
-    return None
+    has_gpu = settings.rpc or gpus_in_use(engine, settings)
+    if not has_gpu or {"-nkvo", "--no-kv-offload"} & set(settings.extra):
+        return None
+    if settings.gpu_layers is None or "gpu_layers" in given_in_extra(settings):
+        all_on_gpu = logs.all_layers_offloaded(load_log())
+    else:
+        all_on_gpu = settings.gpu_layers > model.layers  # the output layer counts, and goes first
+    return "all attention runs on the GPU" if all_on_gpu else None
 
 
 def choose_attention(
@@ -54,7 +60,7 @@ def choose_attention(
         with Server(engine, model, stock) as server:
             return server.process.log()
 
-    obstacle = kernel_obstacle(engine, settings, load_log, progress)
+    obstacle = kernel_obstacle(engine, model, settings, load_log, progress)
     if not obstacle and not settings.attention and admit(engine).isa == "scalar":
         obstacle = "the kernel has no vector code for this CPU (--attention eke runs it anyway)"
     if obstacle:

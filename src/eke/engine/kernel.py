@@ -30,11 +30,16 @@ def kernel_switch(engine: Engine, settings: Settings) -> tuple[dict[str, str], l
     if isa := os.environ.get("EKE_FA_ISA"):
         env["EKE_FA_ISA"] = isa
 
-    # The server reads that variable only when an option makes it load backends.
+    # Without OpenMP the kernel cannot borrow the engine's threads, which would spin beside it.
+    args = [] if "OPENMP" in engine.support.features else ["--poll", "0"]
+
+    # The server reads GGML_BACKEND_PATH only when an option makes it load backends.
     if settings.rpc:
-        return env, []  # --rpc does, and its devices come first and have no host buffers
-    gpus = gpus_in_use(engine, settings)
-    if not gpus:
-        return env, ["-ot", "^$=CPU"]  # matches no tensor; with a GPU it would disable --fit
-    env["EKE_FA_HOST_DEVICE"] = gpus[0]
-    return env, [] if passed_value(settings, "-dev", "--device") else ["-dev", ",".join(gpus)]
+        return env, args  # --rpc does, and its devices come first and have no host buffers
+    if gpus := gpus_in_use(engine, settings):
+        env["EKE_FA_HOST_DEVICE"] = gpus[0]
+        if not passed_value(settings, "-dev", "--device"):
+            args += ["-dev", ",".join(gpus)]
+    else:
+        args += ["-ot", "^$=CPU"]  # matches no tensor; with a GPU it would disable --fit
+    return env, args

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import math
 import platform
+import sys
 from pathlib import Path
 
 import psutil
@@ -37,7 +38,7 @@ def instructions() -> tuple[str, ...]:
 def usable_threads(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """Logical CPUs, less those that affinity or a container's quota withholds."""
     count = psutil.cpu_count() or 1
-    with contextlib.suppress(AttributeError, psutil.Error):  # macOS has no affinity
+    if sys.platform == "linux" or sys.platform == "win32":
         count = len(psutil.Process().cpu_affinity())
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with contextlib.suppress(OSError, ValueError):  # no such cgroup, or the quota "max"

@@ -24,7 +24,8 @@ def _explained(repo: str) -> Iterator[None]:
         ) from error
     except Exception as error:  # the hub's transport errors share no base class
         raise EkeError(
-            f"Cannot download from {repo} ({first_line(error)}). Check the network and try again."
+            f"Cannot download from {repo} ({first_line(error.__cause__ or error)}). "
+            "Check the network and try again."
         ) from error
 
 

@@ -56,7 +56,7 @@ def tune(
                 log = timer.serve(baseline).process.log()
             except EngineTimeout as error:
                 raise EkeError("The budget ran out while the model loaded. Raise it.") from error
-            space, findings = _space(engine, machine, settings, workload, log)
+            space, findings = _space(engine, model, machine, settings, workload, log)
             for finding in findings:
                 progress.found(finding)
             run = history.start_run("tune", model, machine, engine, workload)
@@ -92,10 +92,15 @@ def _context(model: Model, settings: Settings, workload: Workload) -> int:
 
 
 def _space(
-    engine: Engine, machine: Machine, settings: Settings, workload: Workload, baseline_log: str
+    engine: Engine,
+    model: Model,
+    machine: Machine,
+    settings: Settings,
+    workload: Workload,
+    baseline_log: str,
 ) -> tuple[Space, list[Finding]]:
     wanted = settings.attention != "stock"
-    obstacle = kernel_obstacle(engine, settings, lambda: baseline_log) if wanted else None
+    obstacle = kernel_obstacle(engine, model, settings, lambda: baseline_log) if wanted else None
     given = {name for name in SPELLINGS if getattr(settings, name) is not None}
     space = Space(
         fixed=frozenset(given | given_in_extra(settings)),
