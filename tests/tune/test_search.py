@@ -40,14 +40,14 @@ class Simulated:
         )
         return 10 * math.prod(mine)
 
-    def trial(self, settings, patience, purpose):
+    def trial(self, settings, patience, reserve, purpose):
         seconds = self.true_time(settings) * self.draw.lognormvariate(0, self.noise)
         seconds *= (1 + self.drift) ** len(self.trials)
-        allowed = min(patience or math.inf, self.left)
+        allowed = min(patience or math.inf, self.left - reserve)
         if math.isnan(seconds):
             trial, seconds = Trial(settings, "failed", detail="died of SIGABRT"), 1
         elif seconds > allowed:
-            trial = Trial(settings, "out of time" if allowed == self.left else "too slow")
+            trial = Trial(settings, "too slow" if allowed == patience else "out of time")
         else:
             trial = Trial(settings, "ok", Measurement(Workload(), seconds / 2, seconds / 2))
         self.left -= min(seconds, allowed)
@@ -116,11 +116,12 @@ def test_a_real_gain_is_seldom_lost_in_noise():
     assert sum(search(bench).settings.attention == "eke" for bench in benches) >= 144
 
 
-def test_a_gain_that_fresh_pairs_do_not_repeat_is_taken_back():
+@pytest.mark.parametrize("later", [3, math.nan], ids=["slower", "crashes"])
+def test_a_gain_that_fresh_pairs_do_not_repeat_is_taken_back(later):
     class Fickle(Simulated):
-        def trial(self, settings, patience, purpose):
-            self.factors = {("attention", "eke"): 3 if purpose.startswith("Confirm") else 0.8}
-            return super().trial(settings, patience, purpose)
+        def trial(self, settings, patience, reserve, purpose):
+            self.factors = {("attention", "eke"): later if "accepted changes" in purpose else 0.8}
+            return super().trial(settings, patience, reserve, purpose)
 
     outcome = search(Fickle({}))
     assert (outcome.settings, outcome.gain) == (BASELINE, None)
@@ -134,6 +135,18 @@ def test_no_trial_starts_that_the_budget_cannot_finish(budget):
     assert all(trial.status != "out of time" for trial in bench.trials)
     assert outcome.settings.attention == "eke"
     assert outcome.gain.value == pytest.approx(10 / bench.true_time(outcome.settings))
+
+
+def test_a_costly_candidate_cannot_use_up_the_last_comparison():
+    class SlowToFill(Simulated):
+        def trial(self, settings, patience, reserve, purpose):
+            if settings.flash_attn == "off":
+                self.left = reserve
+            return super().trial(settings, patience, reserve, purpose)
+
+    outcome = search(SlowToFill({("attention", "eke"): 0.5, ("ubatch", 256): 0.5}))
+    assert verdicts(outcome)["flash attention off"] == "out of time"
+    assert (outcome.gain.value, outcome.gain.samples) == (pytest.approx(4), 2)
 
 
 def test_one_pair_settles_only_a_gain_beyond_any_swing():

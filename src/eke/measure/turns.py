@@ -13,6 +13,8 @@ from eke.measure.values import Measurement, Trial, Workload
 from eke.model import Model
 from eke.settings import Settings
 
+_FILL_STEP = 512
+
 
 class TurnTimer:
     """Prefills the depth once for each cache layout, and restores that snapshot for every trial.
@@ -55,8 +57,8 @@ class TurnTimer:
         depth, timed = self.workload.depth, False
         try:
             server = self.serve(settings)
-            self._reach_depth(server)
             timed = patience is not None
+            self._reach_depth(server, patience)
             prompt = self._tokens[: depth + self.workload.prompt]
             reply = extend(server, prompt, depth, self.workload.generate, self._limit(patience))
         except EkeError as error:
@@ -66,7 +68,7 @@ class TurnTimer:
             if isinstance(error, EngineTimeout) and self.remaining() < 0.1:
                 status, detail = "out of time", "the budget ran out"
             elif isinstance(error, EngineTimeout) and timed:
-                status, detail = "too slow", f"stopped unfinished after {patience:.1f} s"
+                status, detail = "too slow", f"its turn would take over {patience:.1f} s"
             self.close()
             return Trial(settings, status, None, detail, log)
         taken = Measurement(self.workload, reply.prompt_seconds, reply.generate_seconds)
@@ -80,7 +82,7 @@ class TurnTimer:
     def _limit(self, patience: float | None = None) -> float:
         return min(patience or TIME_LIMIT, self.remaining())
 
-    def _reach_depth(self, server: Server) -> None:
+    def _reach_depth(self, server: Server, patience: float | None) -> None:
         if not self.workload.depth:
             return
         types = (server.settings.cache_k or "f16", server.settings.cache_v or "f16")
@@ -89,10 +91,18 @@ class TurnTimer:
             # Flash attention changes the layout too, and only the engine knows what "auto" became.
             with contextlib.suppress(Refused):
                 return snapshots.restore(server, name, self._tokens[0], self._limit())
-        extend(server, self._tokens[: self.workload.depth], 0, 0, self._limit())
+        self._fill(server, patience)
         name = f"{'-'.join(types)}-{len(names)}"
         with contextlib.suppress(Refused):  # as on a full disk; the next trial prefills again
             snapshots.save(server, name, self._limit())
             names.append(name)
             # So that this trial starts just as the later ones do.
             snapshots.restore(server, name, self._tokens[0], self._limit())
+
+    def _fill(self, server: Server, patience: float | None) -> None:
+        """Prefill only slows with depth, so one step that is too slow already loses the turn."""
+        depth, prompt = self.workload.depth, self.workload.prompt
+        step = max(prompt, _FILL_STEP)
+        for done in range(0, depth, step):
+            limit = self._limit(patience and patience * step / prompt)
+            extend(server, self._tokens[: min(done + step, depth)], done, 0, limit)

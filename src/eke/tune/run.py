@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from eke.engine import Engine, admit, logs, server_command, snapshots
 from eke.engine.choice import kernel_obstacle, using_stock
@@ -129,23 +129,28 @@ def _caveats(outcome: Outcome) -> list[Finding]:
     return findings
 
 
-@dataclass
 class _Bench:
-    timer: TurnTimer
-    history: History
-    run: int
-    budget: float
-    progress: Progress
+    def __init__(
+        self, timer: TurnTimer, history: History, run: int, budget: float, progress: Progress
+    ) -> None:
+        self.timer, self.history, self.run = timer, history, run
+        self.budget, self.deadline, self.progress = budget, timer.deadline, progress
 
     def remaining(self) -> float:
-        return self.timer.remaining()
+        return self.deadline - time.monotonic()
 
-    def trial(self, settings: Settings, patience: float | None, purpose: str) -> Trial:
-        self.progress.doing(purpose, 1 - self.remaining() / self.budget)
+    def trial(
+        self, settings: Settings, patience: float | None, reserve: float, purpose: str
+    ) -> Trial:
+        self.progress.doing(f"Timing a turn: {purpose}", 1 - self.remaining() / self.budget)
+        self.timer.deadline = self.deadline - reserve
         trial = self.timer.trial(settings, patience)
         self.history.add_trial(self.run, trial)
-        if purpose == "Baseline" and trial.measurement:
-            self.progress.note(f"Baseline: {trial.turn_seconds:.2f} s a turn")
+        if taken := trial.measurement:
+            self.progress.note(
+                f"  {taken.turn_seconds:6.2f} s  {purpose} "
+                f"(prefill {taken.speed_pp:.1f}, decode {taken.speed_tg:.1f} t/s)"
+            )
         return trial
 
     def report(self, step: Step) -> None:

@@ -20,8 +20,13 @@ Pair = tuple[Measurement, Measurement]  # before and after, measured back to bac
 
 
 class Bench(Protocol):
-    def trial(self, settings: Settings, patience: float | None, purpose: str) -> Trial: ...
-    def remaining(self) -> float: ...
+    def trial(
+        self, settings: Settings, patience: float | None, reserve: float, purpose: str
+    ) -> Trial:
+        """One turn of `patience` seconds at most, leaving `reserve` seconds of the budget."""
+
+    def remaining(self) -> float:
+        """Seconds left of the budget."""
 
 
 @dataclass(frozen=True)
@@ -69,14 +74,12 @@ class Search:
         self.best = baseline
         self.steps: list[Step] = []
         self.taken: dict[Settings, list[Measurement]] = {}
-        self.overhead: float | None = (
-            None  # the least that a trial with a load took beyond its turn
-        )
+        self.overhead: float | None = None  # seconds to load, warm up and restore
         self.last: Settings | None = None
         self.spare: Trial | None = None  # the last trial, if no pair has used it
 
     def run(self) -> Outcome:
-        self.spare = first = self._trial(self.baseline, None, "Baseline")
+        self.spare = first = self._trial(self.baseline, None, 0, "baseline")
         if first.status == "out of time":
             raise EkeError(
                 "The budget ran out before one baseline turn. Raise --budget or lower --depth."
@@ -101,13 +104,11 @@ class Search:
     def _duel(self, change: Change) -> Step:
         pairs: list[Pair] = []
         while True:
-            if (
-                self.bench.remaining()
-                < self._pair_cost(self.best, change.settings) + self._reserve()
-            ):
+            reserve = self._reserve()
+            if self.bench.remaining() < self._pair_cost(self.best, change.settings) + reserve:
                 return Step(change, judge_unfinished(_gains(pairs)), tuple(pairs))
             strict = not pairs and not change.required
-            pair = self._pair(self.best, change.settings, strict, f"Trying {change.label}")
+            pair = self._pair(self.best, change.settings, strict, reserve, change.label)
             if isinstance(pair, Trial) and pair.status == "out of time":
                 return Step(change, judge_unfinished(_gains(pairs)), tuple(pairs))
             if isinstance(pair, Trial):
@@ -121,51 +122,58 @@ class Search:
         """Measures the winner against the baseline directly, since gains need not multiply."""
         accepted = [step for step in self.steps if step.accepted]
         pairs = list(accepted[0].pairs) if len(accepted) == 1 else []
+        crash = ""
         while accepted and len(pairs) < FINAL_PAIRS:
             if pairs and self.bench.remaining() < self._pair_cost(self.baseline, self.best):
                 break
-            pair = self._pair(self.baseline, self.best, False, "Confirming the winner")
+            pair = self._pair(self.baseline, self.best, False, 0, "all accepted changes")
             if isinstance(pair, Trial):
+                if pair.status == "failed" and pair.settings == self.best:
+                    crash = pair.detail
                 break
             pairs.append(pair)
 
         gain = estimate(_gains(pairs)) if pairs else None
-        if gain and gain.value <= 1 and not any(step.change.required for step in accepted):
+        required = any(step.change.required for step in accepted)
+        if crash or (gain and gain.value <= 1 and not required):
             self.best, pairs, gain = self.baseline, [], None
             self.steps = [
-                replace(step, verdict="not confirmed") if step.accepted else step
+                replace(step, verdict="not confirmed", detail=crash) if step.accepted else step
                 for step in self.steps
             ]
         before = [pair[0] for pair in pairs] or self.taken[self.baseline]
         after = [pair[1] for pair in pairs] or self.taken[self.best]
         return Outcome(tuple(self.steps), self.best, typical(before), typical(after), gain)
 
-    def _pair(self, old: Settings, new: Settings, strict: bool, purpose: str) -> Pair | Trial:
+    def _pair(
+        self, old: Settings, new: Settings, strict: bool, reserve: float, purpose: str
+    ) -> Pair | Trial:
         """The pair, or the trial that spoiled it.
 
-        Whichever ran last goes first. That saves a load, and the order AB BA cancels a drift.
+        The old goes first if it ran last. That saves a load, and the order AB BA cancels a drift.
         """
         done: dict[Settings, Measurement] = {}
-        for settings in (
-            (new, old) if self.last == new or self.last not in (old, new) else (old, new)
-        ):
+        for settings in (old, new) if self.last == old else (new, old):
             if self.spare and self.spare.settings == settings:
                 trial = self.spare
             else:
+                side = "with" if settings == new else "without"
                 latest = self.taken[old][-1].turn_seconds
                 patience = _LATER_PATIENCE * max(latest, self._turn(settings)) + 30
                 if strict and settings == new:
                     patience = _FIRST_PATIENCE * max(latest, self._turn(old)) + 1
-                trial = self._trial(settings, patience, purpose)
+                trial = self._trial(settings, patience, reserve, f"{side} {purpose}")
             self.spare = None
             if not trial.measurement:
                 return trial
             done[settings] = trial.measurement
         return done[old], done[new]
 
-    def _trial(self, settings: Settings, patience: float | None, purpose: str) -> Trial:
+    def _trial(
+        self, settings: Settings, patience: float | None, reserve: float, purpose: str
+    ) -> Trial:
         before = self.bench.remaining()
-        trial = self.bench.trial(settings, patience, purpose)
+        trial = self.bench.trial(settings, patience, reserve, purpose)
         if trial.measurement:
             if settings != self.last and settings in self.taken:
                 extra = before - self.bench.remaining() - trial.turn_seconds
