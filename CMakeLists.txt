@@ -2,15 +2,13 @@
 cmake_minimum_required(VERSION 3.20)
 project(eke LANGUAGES C)
 
-option(EKE_STRICT "Treat compiler warnings as errors" OFF)
 find_package(Threads REQUIRED)
 
 add_library(eke_attention MODULE
     csrc/attention.c csrc/isa.c csrc/partition.c csrc/scalar.c csrc/threads.c
     csrc/ggml/backend.c csrc/ggml/host.c csrc/ggml/node.c csrc/ggml/threads.c)
 set_target_properties(eke_attention PROPERTIES
-    PREFIX "" C_STANDARD 11 C_STANDARD_REQUIRED ON C_VISIBILITY_PRESET hidden
-    COMPILE_WARNING_AS_ERROR ${EKE_STRICT})
+    PREFIX "" C_STANDARD 11 C_STANDARD_REQUIRED ON C_VISIBILITY_PRESET hidden)
 target_link_libraries(eke_attention PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 if(MSVC)

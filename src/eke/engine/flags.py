@@ -40,7 +40,7 @@ class Command:
     env: Mapping[str, str]
 
     def shell(self, powershell: bool = os.name == "nt") -> str:
-        """One line to paste into sh, bash or zsh, or into PowerShell. It may be a bare prefix."""
+        """One line to paste into sh, bash or zsh, or into PowerShell."""
         if not powershell:
             settings = [f"{key}={shlex.quote(value)}" for key, value in self.env.items()]
             return " ".join([*settings, *map(shlex.quote, self.argv)])

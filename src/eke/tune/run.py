@@ -55,6 +55,8 @@ def tune(
             try:
                 log = timer.serve(baseline).process.log()
             except EngineTimeout as error:
+                if timer.remaining() > 1:
+                    raise
                 raise EkeError("The budget ran out while the model loaded. Raise it.") from error
             space, findings = _space(engine, model, machine, settings, workload, log)
             for finding in findings:
