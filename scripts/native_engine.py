@@ -47,7 +47,8 @@ def unpack_source(source: Path) -> None:
         vendored = f"{RELEASE}/vendor/llama.cpp"
         with tarfile.open(archive) as tar:
             wanted = [member for member in tar if member.name.startswith(vendored + "/")]
-            tar.extractall(scratch, wanted, filter="data")
+            tar.extraction_filter = getattr(tarfile, "data_filter", None)  # new in 3.11.4
+            tar.extractall(scratch, wanted)
         shutil.move(Path(scratch, vendored), source)
 
 

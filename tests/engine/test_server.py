@@ -42,7 +42,13 @@ def test_listens_on_loopback_only_whatever_the_environment_says(engine, tiny, mo
 def test_the_engine_and_its_children_die_with_eke(eke, wrapped, tiny, home, number):
     folder = wrapped("sleep 600 &")
     argv = [*eke.argv, "sweep", tiny.path, "--engine", folder, "-r", "1000"]
-    with subprocess.Popen(argv, stderr=subprocess.PIPE, text=True) as parent:
+
+    def as_in_a_terminal():  # a background job inherits an ignored SIGINT
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    with subprocess.Popen(
+        argv, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal
+    ) as parent:
         next(line for line in parent.stderr if line.startswith("Pass 1"))
         family = psutil.Process(parent.pid).children(recursive=True)
         assert {"llama-server", "sleep"} <= {process.name() for process in family}
