@@ -150,8 +150,8 @@ def test_a_costly_candidate_cannot_use_up_the_last_comparison():
 
 
 def test_one_pair_settles_only_a_gain_beyond_any_swing():
-    assert search(Simulated({("attention", "eke"): 0.2}, 22)).settings.attention == "eke"
-    assert search(Simulated({("attention", "eke"): 0.5}, 22)).settings == BASELINE
+    assert search(Simulated({("attention", "eke"): 0.2}, 14)).settings.attention == "eke"
+    assert search(Simulated({("attention", "eke"): 0.5}, 16)).settings == BASELINE
 
 
 def test_without_a_baseline_there_is_no_answer():

@@ -186,8 +186,9 @@ class Search:
         return typical(self.taken.get(settings) or self.taken[self.best]).turn_seconds
 
     def _pair_cost(self, old: Settings, new: Settings) -> float:
-        turns = self._turn(new) + (0 if self.spare else self._turn(old))
-        return 1.05 * turns + (self.overhead or 0)
+        if self.spare:  # half is done, and the challenger may be quick enough for any time left
+            return 0
+        return 1.05 * (self._turn(old) + self._turn(new)) + (self.overhead or 0)
 
     def _reserve(self) -> float:
         """Time for the last comparison. After one accepted change, that change's duel can serve."""
