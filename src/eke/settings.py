@@ -7,6 +7,8 @@ from eke.errors import BadInput
 
 Attention = Literal["eke", "stock"]
 
+DEFAULT_BATCH, DEFAULT_UBATCH = 2048, 512  # llama.cpp's own
+
 _RANGES = {
     "context": (1, 1 << 24),
     "batch": (1, 1 << 20),

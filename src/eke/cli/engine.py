@@ -7,6 +7,7 @@ import typer
 from eke.cli.display import LiveProgress, print_json
 from eke.cli.options import EngineOption, JsonOption
 from eke.errors import EkeError, EngineError
+from eke.hardware import Machine, detect_machine
 from eke.progress import Progress
 from eke.settings import Settings
 
@@ -20,8 +21,9 @@ def list_(engine: EngineOption = None, as_json: JsonOption = False) -> None:
     from eke.engine.find import programs_in
 
     folders = list(dict.fromkeys([*([programs_in(engine)] if engine else []), *list_engines()]))
+    machine = detect_machine()
     with LiveProgress() as progress:
-        entries = [_describe(folder, folder == folders[0], progress) for folder in folders]
+        entries = [_describe(folder, folder == folders[0], machine, progress) for folder in folders]
     _show(entries, as_json)
 
 
@@ -37,11 +39,11 @@ def install(
     from eke.engine import list_engines
     from eke.engine.find import programs_in
     from eke.engine.install import install_engine
-    from eke.hardware import detect_machine
 
+    machine = detect_machine()
     with LiveProgress() as progress:
-        folder = programs_in(install_engine(detect_machine(), progress, version=version, cpu=cpu))
-        entry = _describe(folder, folder == list_engines()[0], progress)
+        folder = programs_in(install_engine(machine, progress, version=version, cpu=cpu))
+        entry = _describe(folder, folder == list_engines()[0], machine, progress)
     if entry["error"]:
         raise EngineError(entry["error"])
     _show([entry], as_json)
@@ -66,11 +68,9 @@ def env(engine: EngineOption = None, as_json: JsonOption = False) -> None:
         print(Command((str(found.server), *args), variables).shell())
 
 
-def _describe(folder: Path, default: bool, progress: Progress) -> dict[str, Any]:
+def _describe(folder: Path, default: bool, machine: Machine, progress: Progress) -> dict[str, Any]:
     from eke.engine import Admission, admit, open_engine
-    from eke.hardware import detect_machine
 
-    machine = detect_machine()
     entry = {"path": str(folder), "default": default}
     try:
         engine = open_engine(folder, machine, progress)

@@ -31,14 +31,18 @@ def tune(
     Settings that you give stay fixed. Words after -- go to the engine.
     """
     from eke.engine import open_engine
+    from eke.hardware import detect_machine
     from eke.measure import Workload
     from eke.model import open_model
     from eke.tune import tune as search
 
     workload = Workload(depth, prompt, generate)
     with LiveProgress() as progress:
-        opened, found = open_model(model, progress), open_engine(engine, progress=progress)
-        result = search(found, opened, settings, workload, budget=budget, progress=progress)
+        opened, machine = open_model(model, progress), detect_machine()
+        found = open_engine(engine, machine, progress)
+        result = search(
+            found, opened, settings, workload, budget=budget, machine=machine, progress=progress
+        )
     if as_json:
         print_json(result.document())
         return

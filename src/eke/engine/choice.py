@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from eke.engine import logs
 from eke.engine.admission import admit
-from eke.engine.flags import given_in_extra
+from eke.engine.flags import SPELLINGS, given_in_extra
 from eke.engine.kernel import gpus_in_use, passed_value
 from eke.engine.probe import Engine
 from eke.engine.server import Server
@@ -21,22 +21,22 @@ def using_stock(reason: str, settings: Settings) -> Finding:
     return Finding("stock-attention", "warning" if asked else "info", evidence, "")
 
 
-def kernel_obstacle(
-    engine: Engine,
-    model: Model,
-    settings: Settings,
-    load_log: Callable[[], str],
-    progress: Progress = QUIET,
-) -> str | None:
-    """Why the kernel cannot be used with these settings, or None.
-
-    `load_log` gives the log of a stock server with them; it is called only when --fit decides.
-    """
-    if (passed_value(settings, "-fa", "--flash-attn") or settings.flash_attn or "on") != "on":
+def kernel_obstacle(engine: Engine, settings: Settings, progress: Progress = QUIET) -> str | None:
+    """Why this engine and these settings rule the kernel out, or None. Needs no model."""
+    if (passed_value(settings, *SPELLINGS["flash_attn"]) or settings.flash_attn or "on") != "on":
         return "the kernel needs -fa on"
     admission = admit(engine, progress)
-    if not admission.usable:
-        return admission.reason
+    return None if admission.usable else admission.reason
+
+
+def placement_obstacle(
+    engine: Engine, model: Model, settings: Settings, load_log: Callable[[], str]
+) -> str | None:
+    """Why the kernel would have no attention to run, or None.
+
+    `load_log` gives the log of a stock server with these settings; it is called only when --fit
+    decides.
+    """
     has_gpu = settings.rpc or gpus_in_use(engine, settings)
     if not has_gpu or {"-nkvo", "--no-kv-offload"} & set(settings.extra):
         return None
@@ -60,7 +60,8 @@ def choose_attention(
         with Server(engine, model, stock) as server:
             return server.process.log()
 
-    obstacle = kernel_obstacle(engine, model, settings, load_log, progress)
+    obstacle = kernel_obstacle(engine, settings, progress)
+    obstacle = obstacle or placement_obstacle(engine, model, settings, load_log)
     if not obstacle and not settings.attention and admit(engine).isa == "scalar":
         obstacle = "the kernel has no vector code for this CPU (--attention eke runs it anyway)"
     if obstacle:

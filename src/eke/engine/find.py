@@ -31,7 +31,7 @@ def list_engines() -> list[Path]:
     """The folders of the engines that eke can see, the default first. Installs nothing."""
     on_path = shutil.which(SERVER)
     folders = [Path(on_path).absolute().parent] if on_path else []
-    folders += [folder for prefix in installed_engines() for folder in _search(prefix)[:1]]
+    folders += [folder for prefix in installed_engines() for folder in _search(prefix)]
     return list(dict.fromkeys(folders))
 
 
@@ -39,9 +39,9 @@ def programs_in(given: Path) -> Path:
     root = Path(os.path.normpath(given.expanduser().absolute()))
     if root.name == SERVER and root.is_file():
         root = root.parent
-    found = _search(root)[:1]
+    found = _search(root)
     if not found and root.is_dir():
-        found = [folder for child in sorted(root.iterdir()) for folder in _search(child)[:1]]
+        found = [folder for child in sorted(root.iterdir()) for folder in _search(child)]
     if not found:
         raise BadInput(f"There is no {SERVER} in {root}. Give the folder of llama.cpp's programs.")
     if len(found) > 1:
@@ -52,5 +52,7 @@ def programs_in(given: Path) -> Path:
 
 
 def _search(root: Path) -> list[Path]:
+    """The first layout that `root` has, as a list of one or none."""
     # Unlike Path.is_file, this takes a folder that may not be read as a plain no.
-    return [root / sub for sub in _LAYOUTS if os.path.isfile(root / sub / SERVER)]  # noqa: PTH113
+    found = [root / sub for sub in _LAYOUTS if os.path.isfile(root / sub / SERVER)]  # noqa: PTH113
+    return found[:1]

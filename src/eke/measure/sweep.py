@@ -8,15 +8,15 @@ from eke.engine.flags import SPELLINGS, check_supported, given_in_extra
 from eke.engine.server import TIME_LIMIT
 from eke.errors import BadInput
 from eke.findings import Finding
-from eke.measure.requests import CountMismatch, extend, filler, warm_up
+from eke.measure.context import context_for, context_limit
+from eke.measure.requests import WARM_UP_TOKENS, CountMismatch, extend, filler, warm_up
 from eke.measure.stats import Estimate, estimate, typical
 from eke.measure.values import Measurement, Workload
 from eke.model import Model
 from eke.progress import QUIET, Progress
-from eke.settings import Settings, check_range
+from eke.settings import DEFAULT_BATCH, DEFAULT_UBATCH, Settings, check_range
 
 DEFAULT_CONTEXT = 4096
-DEFAULT_UBATCH = 512
 DEFAULT_REPEATS = 3
 
 
@@ -100,7 +100,7 @@ def _lay_out(
     if settings.batch and settings.batch < ubatch:
         raise BadInput(f"-b {settings.batch} is smaller than -ub {ubatch}. Raise -b or lower -ub.")
     generate = max(1, ubatch // 4) if generate is None else generate
-    trained = model.trained_context or 1 << 24
+    trained = context_limit(model)
     context = settings.context or min(DEFAULT_CONTEXT, trained)
     if context > trained:
         raise BadInput(f"The model was trained for {trained} tokens. Use -c {trained} or less.")
@@ -115,8 +115,8 @@ def _lay_out(
         evidence = f"The sweep ends at depth {steps[-1].depth}:"
         why = f"llama-server cannot fill the last of the model's {trained} tokens."
         findings.append(Finding("sweep-shortened", "info", f"{evidence} {why}", ""))
-    served = min(-(-(steps[-1].depth + room) // 256) * 256, trained) * settings.streams
-    batch = settings.batch or (ubatch if ubatch > 2048 else None)
+    served = context_for(model, settings, steps[-1].depth + room, 256)
+    batch = settings.batch or (ubatch if ubatch > DEFAULT_BATCH else None)
     return replace(settings, context=served, ubatch=ubatch, batch=batch), steps, findings
 
 
@@ -129,7 +129,7 @@ class _Climber:
 
     def __init__(self, server: Server, tokens: int, limit: float) -> None:
         self.server, self.limit = server, limit
-        self.tokens = filler(server, max(tokens, 32))
+        self.tokens = filler(server, max(tokens, WARM_UP_TOKENS))
         self.uses_snapshots = False
         warm_up(server, self.tokens, limit)
 

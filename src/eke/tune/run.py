@@ -4,13 +4,14 @@ import contextlib
 import time
 from dataclasses import replace
 
-from eke.engine import Engine, admit, logs, server_command, snapshots
-from eke.engine.choice import kernel_obstacle, using_stock
+from eke.engine import Engine, logs, server_command, snapshots
+from eke.engine.choice import kernel_obstacle, placement_obstacle, using_stock
 from eke.engine.flags import SPELLINGS, check_supported, given_in_extra
 from eke.errors import BadInput, EkeError, EngineTimeout
 from eke.findings import Finding
 from eke.hardware import Machine, detect_machine
 from eke.measure import Trial, Workload
+from eke.measure.context import context_for, context_limit
 from eke.measure.turns import TurnTimer
 from eke.model import Model
 from eke.progress import QUIET, Progress
@@ -45,8 +46,9 @@ def tune(
     check_supported(engine, settings)
     baseline = replace(settings, context=_context(model, settings, workload), attention="stock")
     started = time.monotonic()
-    if settings.attention != "stock":
-        admit(engine, progress)  # before the model takes the memory
+    wanted = settings.attention != "stock"
+    # This starts servers of its own, so it comes before the model takes the memory.
+    obstacle = kernel_obstacle(engine, settings, progress) if wanted else None
 
     with History() as history, snapshots.snapshot_folder() as folder:
         timer = TurnTimer(engine, model, workload, folder, started + budget)
@@ -58,7 +60,10 @@ def tune(
                 if timer.remaining() > 1:
                     raise
                 raise EkeError("The budget ran out while the model loaded. Raise it.") from error
-            space, findings = _space(engine, model, machine, settings, workload, log)
+            if wanted and not obstacle:
+                obstacle = placement_obstacle(engine, model, settings, lambda: log)
+            space = _space(engine, machine, settings, workload, log, kernel=wanted and not obstacle)
+            findings = [using_stock(obstacle, settings)] if obstacle else []
             for finding in findings:
                 progress.found(finding)
             run = history.start_run("tune", model, machine, engine, workload)
@@ -78,13 +83,13 @@ def tune(
 
 def _context(model: Model, settings: Settings, workload: Workload) -> int:
     """The user's context, or the next round size that holds the turn."""
-    trained, needed = model.trained_context or 1 << 24, workload.cells
+    trained, needed = context_limit(model), workload.cells
     if needed > trained:
         raise BadInput(
             f"The turn needs {needed} tokens and the model holds {trained}. Lower --depth."
         )
     if settings.context is None:
-        return min(-(-needed // _CONTEXT_STEP) * _CONTEXT_STEP, trained) * settings.streams
+        return context_for(model, settings, needed, _CONTEXT_STEP)
     if settings.context < needed * settings.streams:
         raise BadInput(
             f"The turn needs -c {needed * settings.streams}, not {settings.context}. "
@@ -95,18 +100,16 @@ def _context(model: Model, settings: Settings, workload: Workload) -> int:
 
 def _space(
     engine: Engine,
-    model: Model,
     machine: Machine,
     settings: Settings,
     workload: Workload,
     baseline_log: str,
-) -> tuple[Space, list[Finding]]:
-    wanted = settings.attention != "stock"
-    obstacle = kernel_obstacle(engine, model, settings, lambda: baseline_log) if wanted else None
+    kernel: bool,
+) -> Space:
     given = {name for name in SPELLINGS if getattr(settings, name) is not None}
-    space = Space(
+    return Space(
         fixed=frozenset(given | given_in_extra(settings)),
-        kernel=wanted and not obstacle,
+        kernel=kernel,
         kernel_required=settings.attention == "eke",
         flash_by_default=logs.flash_attention_on(baseline_log),
         cache_types=engine.support.cache_types,
@@ -115,7 +118,6 @@ def _space(
         threads=machine.threads,
         prompt=workload.prompt,
     )
-    return space, [using_stock(obstacle, settings)] if obstacle else []
 
 
 def _caveats(outcome: Outcome) -> list[Finding]:

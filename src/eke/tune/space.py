@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from eke.settings import Settings
+from eke.settings import DEFAULT_BATCH, DEFAULT_UBATCH, Settings
 
-_DEFAULT_UBATCH, _DEFAULT_BATCH = 512, 2048
 _UBATCH_RANGE = (64, 4096)
 
 
@@ -87,8 +86,8 @@ class Space:
         """Walks away from the default for as long as that keeps winning."""
         if "ubatch" in self.fixed:
             return
-        batch = best.batch or _DEFAULT_BATCH
-        start = min(_DEFAULT_UBATCH, batch)
+        batch = best.batch or DEFAULT_BATCH
+        start = min(DEFAULT_UBATCH, batch)
         now, (low, high) = best.ubatch or start, _UBATCH_RANGE
         if start <= now < self.prompt and now * 2 <= min(batch, high):
             yield Change(f"ubatch {now * 2}", replace(best, ubatch=now * 2))

@@ -1,0 +1,15 @@
+"""How large a context to start a measured server with."""
+
+from eke.measure.values import MAX_TOKENS
+from eke.model import Model
+from eke.settings import Settings
+
+
+def context_limit(model: Model) -> int:
+    """The most that llama-server gives one slot."""
+    return model.trained_context or MAX_TOKENS
+
+
+def context_for(model: Model, settings: Settings, cells: int, multiple: int) -> int:
+    """The context that gives each slot `cells`, rounded up as far as the model allows."""
+    return min(-(-cells // multiple) * multiple, context_limit(model)) * settings.streams
