@@ -12,13 +12,29 @@
 #endif
 
 /* Raised whenever a declaration here changes; src/eke/attention/library.py checks it. */
-#define EKE_FA_INTERFACE 1
+#define EKE_FA_INTERFACE 2
 
+/* Laid out as in llama.cpp's cache; see types.c. */
 enum eke_fa_type {
     EKE_FA_F32,
     EKE_FA_F16,
-    EKE_FA_Q8_0, /* blocks of 34 bytes: an f16 scale, then 32 signed bytes */
+    EKE_FA_Q8_0,
+    EKE_FA_BF16,
+    EKE_FA_Q4_0,
+    EKE_FA_Q4_1,
+    EKE_FA_Q5_0,
+    EKE_FA_Q5_1,
+    EKE_FA_IQ4_NL,
     EKE_FA_OTHER,
+};
+
+/* How threads share out the work; see partition.c. The last three are there to be compared. */
+enum eke_fa_split {
+    EKE_FA_BEST_SPLIT,
+    EKE_FA_NO_HEAD_SPLIT, /* the better of the last two */
+    EKE_FA_BY_HEAD,
+    EKE_FA_BY_QUERY,
+    EKE_FA_BY_CELL,
 };
 
 /* Rows are contiguous. Strides are in bytes, and a stride of 0 repeats the same data. */
@@ -28,6 +44,8 @@ typedef struct {
     int64_t row_stride, head_stride, seq_stride;
 } eke_fa_tensor;
 
+/* The mask may be padded with any number of further rows, holding anything. It is loaded one row at
+ * a time, which divides every padding, and neither those rows nor a cell past n_cell is read. */
 typedef struct {
     int64_t n_seq, n_head, n_head_kv, n_token, n_cell, dk, dv;
     eke_fa_tensor q;    /* [n_seq][n_head][n_token][dk], f32 */
@@ -36,7 +54,24 @@ typedef struct {
     eke_fa_tensor mask; /* [n_seq][n_token][n_cell], f16, -inf hides a cell; data may be NULL */
     eke_fa_tensor out;  /* [n_seq][n_head][n_token][dv], f32; zeros where every cell is hidden */
     float scale;
+    float soft_cap;     /* unless 0, a scaled product x becomes soft_cap * tanh(x / soft_cap) */
+    float max_bias;     /* above 0, each head multiplies the mask by its ALiBi slope */
+    const float *sinks; /* [n_head] or NULL: one more score for each head, with no V row */
+    /* [n_seq][n_cell] or NULL: the row of K and V for each cell, of n_row. Any other hides it. */
+    const int32_t *row_list;
+    int64_t n_row;
+    int32_t integers; /* whether a quantised cache may meet Q and the weights as 16-bit integers */
+    int32_t split;    /* an eke_fa_split */
 } eke_fa_problem;
+
+/* A thread's unit of work. The ranges are half-open, and the heads are KV heads. */
+typedef struct {
+    int64_t seq;
+    int64_t head, head_end;
+    int64_t token, token_end;
+    int64_t cell, cell_end;
+    int64_t clear, clear_end; /* cells for which the mask is known to be 0 for all these tokens */
+} eke_fa_job;
 
 /* A runner calls work(arg, i) at most once for each i in [0, threads), at least for i = 0, and
  * returns when those calls have. */
@@ -49,6 +84,8 @@ typedef struct {
     void *workspace;      /* eke_fa_workspace_bytes long, at any alignment */
     eke_fa_runner runner; /* NULL starts threads for this call */
     void *runner_context;
+    /* NULL, or called after each job, on its thread, with the number of cells that it read. */
+    void (*observer)(int thread, const eke_fa_job *job, int64_t cells_read);
 } eke_fa_options;
 
 #define EKE_FA_MAX_THREADS 512

@@ -2,12 +2,13 @@
 #ifndef EKE_KERNEL_H
 #define EKE_KERNEL_H
 
+#include <math.h>
+
 #include "partition.h"
+#include "types.h"
 
 enum {
-    BLOCK = 32, /* values in a q8_0 block; head sizes are multiples of it */
-    Q8_0_BLOCK_BYTES = 34,
-    MAX_HEAD_SIZE = 512,
+    MAX_HEAD_SIZE = 1024,
     TILE = 64,       /* cells that a kernel takes at a time, at most */
     MAX_LANES = 16,  /* floats in the widest vector that scratch memory allows for */
     HIDDEN = 0xFC00, /* -inf as f16 */
@@ -23,28 +24,36 @@ enum {
 typedef struct {
     float *max; /* [rows] */
     float *sum; /* [rows] */
-    float *acc; /* [rows][dv] */
+    float *acc; /* [rows][whole_blocks(dv)] */
 } eke_fa_state;
-
-/* Folds the job's cells into a state that arrives empty. */
-typedef void (*eke_fa_kernel)(const eke_fa_problem *, const eke_fa_job *, eke_fa_state,
-                              float *scratch);
 
 typedef struct {
     const char *name;
-    eke_fa_kernel decode, prefill;
+    /* Folds the job's cells into a state that arrives empty, and returns how many it read. Where a
+     * cell is hidden from only some of the tokens, a NaN or infinity in it may make theirs NaN. */
+    int64_t (*attend)(const eke_fa_problem *, const eke_fa_job *, eke_fa_state, float *scratch);
 } eke_fa_isa;
 
-extern const eke_fa_isa eke_fa_scalar, eke_fa_avx2;
+extern const eke_fa_isa eke_fa_scalar, eke_fa_sse4, eke_fa_avx, eke_fa_avx2, eke_fa_avx512,
+    eke_fa_neon;
 
 /* The index-th best instruction set of this CPU, or NULL. */
 const eke_fa_isa *eke_fa_find_isa(int index);
 
 void eke_fa_spawn_threads(void *context, int threads, eke_fa_work work, void *arg);
 
-/* Enough for any kernel: Q, the output, a tile each of K, V, mask and scores, and row statistics. */
-static inline int64_t scratch_floats(const eke_fa_problem *p, int64_t rows) {
-    return (eke_round_up(rows, MAX_LANES) + TILE) * (p->dk + p->dv + 2 * TILE + 2);
+/* Narrows the job's cells to those between the first and last that the mask shows to any of its
+ * tokens, and finds the clear ones. */
+void eke_fa_survey_mask(const eke_fa_problem *p, eke_fa_job *job);
+
+static inline int64_t whole_blocks(int64_t size) { return eke_round_up(size, BLOCK); }
+
+/* Enough for any kernel on `heads` heads of `rows` query rows each. It has no term for the cells.
+ */
+static inline int64_t scratch_floats(const eke_fa_problem *p, int64_t heads, int64_t rows) {
+    const int64_t sizes = whole_blocks(p->dk) + whole_blocks(p->dv);
+    const int64_t for_a_row = sizes + sizes / BLOCK + TILE, for_a_cell = 3 * sizes + 6 * MAX_LANES;
+    return heads * eke_round_up(rows, MAX_LANES) * for_a_row + TILE * for_a_cell;
 }
 
 static inline char *row_at(const eke_fa_tensor *t, int64_t seq, int64_t head, int64_t row) {
@@ -53,6 +62,13 @@ static inline char *row_at(const eke_fa_tensor *t, int64_t seq, int64_t head, in
 
 static inline const uint16_t *mask_row(const eke_fa_problem *p, int64_t seq, int64_t token) {
     return (const uint16_t *)row_at(&p->mask, seq, 0, token);
+}
+
+/* The row of K and V that holds a cell, or a negative number. */
+static inline int64_t cache_row(const eke_fa_problem *p, int64_t seq, int64_t cell) {
+    if (!p->row_list) return cell;
+    const int64_t row = p->row_list[seq * p->n_cell + cell];
+    return row < p->n_row ? row : -1;
 }
 
 static inline int64_t group_size(const eke_fa_problem *p) { return p->n_head / p->n_head_kv; }
@@ -69,12 +85,25 @@ static inline int64_t token_of(const eke_fa_problem *p, const eke_fa_job *job, i
     return job->token + row % rows_per_head(p, job) / group_size(p);
 }
 
+/* The query head of a row of the job's state. */
+static inline int64_t head_of(const eke_fa_problem *p, const eke_fa_job *job, int64_t row) {
+    return (job->head + row / rows_per_head(p, job)) * group_size(p) + row % group_size(p);
+}
+
 /* Where a row of the job's state is in Q or in the output. */
 static inline float *query_row(const eke_fa_problem *p, const eke_fa_tensor *t,
                                const eke_fa_job *job, int64_t row) {
-    const int64_t kv_head = job->head + row / rows_per_head(p, job);
-    const int64_t head = kv_head * group_size(p) + row % group_size(p);
-    return (float *)row_at(t, job->seq, head, token_of(p, job, row));
+    return (float *)row_at(t, job->seq, head_of(p, job, row), token_of(p, job, row));
+}
+
+/* ALiBi: slopes fall geometrically over the largest power of two of the heads, and the other heads
+ * take the half steps between. */
+static inline float slope_of(const eke_fa_problem *p, int64_t head) {
+    if (!(p->max_bias > 0)) return 1;
+    int64_t most = 1;
+    while (2 * most <= p->n_head) most *= 2;
+    const float steps = head < most ? (float)head + 1 : (float)(head - most) + 0.5f;
+    return exp2f(-p->max_bias * steps / (float)most);
 }
 
 #endif

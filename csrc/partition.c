@@ -1,55 +1,71 @@
-/* Traffic model, for a cache of C bytes and T threads.
+/* Traffic model, for a cache of C bytes, H KV heads and T threads.
  *
- * Decode is bound by memory. A job takes every head over a range of cells, which is one contiguous
- * run of llama.cpp's cache, so C is read once and each thread reads C / T.
+ *   split     a job takes                    a thread touches    all threads read
+ *   by cell   all heads, a range of cells    C / T               C for each block of tokens
+ *   by head   one head, a block of tokens    C / gcd(H, T)       the same
+ *   by query  one head, a block of tokens    C                   the same
  *
- * Prefill is bound by arithmetic. A job takes one KV head and a block of tokens, and converts that
- * head's cells to f32 once for all its query rows. The cache is read n_token / block_tokens times,
- * so blocks are as tall as leaves every thread several jobs to even out a causal mask. */
+ * Decode and small batches are one block of tokens, and are bound by memory. They go by cell, since
+ * a range of cells is one contiguous run of llama.cpp's cache while a head is a slice of every row.
+ * The price is a merge of T partial outputs, which grows with the query rows.
+ *
+ * Prefill is bound by arithmetic, and converts a head's cells once for all the rows of a block. So
+ * blocks are as tall as leaves every thread several jobs to even out a causal mask. By head, teams
+ * of T / gcd(H, T) threads keep to their own heads; by query, any thread takes any block. */
 #include "partition.h"
 
+#include <stdbool.h>
+
 enum {
-    DECODE_MAX_ROWS = 12,
-    TALL_BLOCK_ROWS = 192,
+    MAX_MERGED_ROWS = 512,
+    TALL_BLOCK_ROWS = 384,
     SHORT_BLOCK_ROWS = 48,
     JOBS_PER_THREAD = 4,
     MIN_SPLIT_CELLS = 64,
 };
 
-bool eke_fa_is_decode(const eke_fa_problem *p) {
-    return p->n_token == 1 || p->n_token * (p->n_head / p->n_head_kv) <= DECODE_MAX_ROWS;
+static int64_t gcd(int64_t a, int64_t b) { return b ? gcd(b, a % b) : a; }
+
+static int choose_split(const eke_fa_problem *p) {
+    if (p->split > EKE_FA_NO_HEAD_SPLIT) return p->split;
+    const bool few_rows =
+        p->n_token <= MAX_BATCH_TOKENS && p->n_token * p->n_head <= MAX_MERGED_ROWS;
+    if (p->n_token == 1 || few_rows) return EKE_FA_BY_CELL;
+    return p->split == EKE_FA_BEST_SPLIT ? EKE_FA_BY_HEAD : EKE_FA_BY_QUERY;
 }
 
 eke_fa_partition eke_fa_plan(const eke_fa_problem *p, int threads) {
-    eke_fa_partition plan = {eke_fa_is_decode(p), p->n_token, p->n_head_kv, p->n_seq, 1};
-    const int64_t wanted = plan.decode || threads == 1 ? threads : threads * JOBS_PER_THREAD;
-    if (!plan.decode) {
-        const int64_t group = p->n_head / p->n_head_kv;
-        plan.block_heads = 1;
-        for (int64_t rows = TALL_BLOCK_ROWS; rows >= SHORT_BLOCK_ROWS; rows /= 2) {
-            plan.block_tokens = eke_min(p->n_token, eke_max(1, rows / group));
-            plan.blocks = p->n_seq * p->n_head_kv * eke_div_up(p->n_token, plan.block_tokens);
-            if (plan.blocks >= wanted) break;
-        }
+    const int split = choose_split(p);
+    const bool by_cell = split == EKE_FA_BY_CELL;
+    eke_fa_partition plan = {
+        .block_heads = by_cell ? p->n_head_kv : 1,
+        .teams = split == EKE_FA_BY_HEAD ? (int)gcd(p->n_head_kv, threads) : 1,
+    };
+    const int64_t group = p->n_head / p->n_head_kv;
+    const int64_t wanted = by_cell || plan.teams == threads ? threads : threads * JOBS_PER_THREAD;
+    for (int64_t rows = TALL_BLOCK_ROWS; rows >= SHORT_BLOCK_ROWS; rows /= 2) {
+        plan.block_tokens = eke_min(p->n_token, eke_max(1, rows / group));
+        plan.spans = p->n_seq * eke_div_up(p->n_token, plan.block_tokens);
+        plan.blocks = plan.spans * (p->n_head_kv / plan.block_heads);
+        if (by_cell || plan.blocks >= wanted) break;
     }
-    const int64_t most = eke_max(1, p->n_cell / MIN_SPLIT_CELLS);
-    plan.splits = eke_min(eke_div_up(wanted, plan.blocks), most);
+    /* By cell, every block is shared by every thread, since sequences differ in length. */
+    plan.splits = by_cell ? threads : eke_div_up(wanted, plan.blocks);
+    plan.splits = eke_min(plan.splits, eke_max(1, p->n_cell / MIN_SPLIT_CELLS));
     return plan;
 }
 
 eke_fa_job eke_fa_block(const eke_fa_problem *p, const eke_fa_partition *plan, int64_t index) {
-    const int64_t token_blocks = eke_div_up(p->n_token, plan->block_tokens);
-    const int64_t head_blocks = p->n_head_kv / plan->block_heads;
+    const int64_t token_blocks = plan->spans / p->n_seq;
     /* Late tokens see the most cells, so they go first and short jobs fill the gaps at the end. */
     const int64_t token = (token_blocks - 1 - index % token_blocks) * plan->block_tokens;
-    const int64_t head = index / token_blocks % head_blocks * plan->block_heads;
+    const int64_t head = index / plan->spans * plan->block_heads;
     return (eke_fa_job){
-        .seq = index / token_blocks / head_blocks,
+        .seq = index % plan->spans / token_blocks,
         .head = head,
         .head_end = head + plan->block_heads,
         .token = token,
         .token_end = eke_min(token + plan->block_tokens, p->n_token),
-        .cell = 0,
         .cell_end = p->n_cell,
     };
 }

@@ -2,28 +2,20 @@
 #ifndef EKE_PARTITION_H
 #define EKE_PARTITION_H
 
-#include <stdbool.h>
-
 #include "eke_attention.h"
 
+enum { MAX_BATCH_TOKENS = 16 }; /* more is prefill */
+
 /* A block is some tokens of one sequence, for some KV heads and all their query heads. Each block
- * is `splits` jobs, which share out its cells and are merged afterwards. */
+ * is `splits` jobs, which share out its cells and are merged afterwards. The blocks are in order of
+ * head, and each of the `teams` of threads owns an equal run of them. */
 typedef struct {
-    bool decode;
     int64_t block_tokens, block_heads;
+    int64_t
+        spans; /* the blocks that differ in sequence or tokens, and so in mask; they come first */
     int64_t blocks, splits;
+    int teams;
 } eke_fa_partition;
-
-/* Half-open ranges; the heads are KV heads. */
-typedef struct {
-    int64_t seq;
-    int64_t head, head_end;
-    int64_t token, token_end;
-    int64_t cell, cell_end;
-} eke_fa_job;
-
-/* Too few query rows share a KV head to fill vector lanes with them. */
-bool eke_fa_is_decode(const eke_fa_problem *p);
 
 eke_fa_partition eke_fa_plan(const eke_fa_problem *p, int threads);
 

@@ -1,5 +1,5 @@
-/* The out-of-tree backend that GGML_BACKEND_PATH loads: one accelerator that shares the CPU's memory
- * and accepts only attention, so the scheduler hands it those nodes without a copy.
+/* The out-of-tree backend that GGML_BACKEND_PATH loads: one accelerator that shares the CPU's
+ * memory and accepts only attention, so the scheduler hands it those nodes without a copy.
  *
  * It says on stderr what it ran and what it declined. src/eke/engine/logs.py reads those lines. */
 #include <stdio.h>
@@ -7,10 +7,13 @@
 #include <string.h>
 
 #include "../partition.h"
+#include "../types.h"
 #include "host.h"
 
 #define NAME "EKE"
 #define DESCRIPTION "eke CPU attention"
+
+enum { REGIMES = 3, FEATURES = 6 };
 
 typedef struct {
     int api_version;
@@ -30,7 +33,7 @@ typedef struct {
     eke_lent_threads threads;
     void *workspace;
     size_t workspace_bytes;
-    bool announced[2][EKE_FA_OTHER][EKE_FA_OTHER]; /* [decode][K type][V type] */
+    bool said_ran[REGIMES][EKE_FA_OTHER][EKE_FA_OTHER], said_used[FEATURES];
 } backend_object;
 
 /* The leading fields of a device's properties; ggml has zeroed the rest. */
@@ -42,7 +45,8 @@ typedef struct {
 
 static registry_object registry;
 static device_object device;
-static int isa;
+static int isa, split;
+static bool context_is_new;
 
 static void say(const char *verb, const char *text) {
     fprintf(stderr, "eke-attention: %s %s\n", verb, text);
@@ -54,15 +58,27 @@ static const char *name(void *self) { return (void)self, NAME; }
 /* Backend */
 
 static void announce(backend_object *self, const eke_fa_problem *p) {
-    const bool decode = eke_fa_is_decode(p);
-    bool *announced = &self->announced[decode][p->k.type][p->v.type];
-    if (*announced) return;
-    *announced = true;
-    char path[64];
-    snprintf(path, sizeof path, "%s %s %s %s", decode ? "decode" : "prefill",
-             p->k.type == EKE_FA_F16 ? "f16" : "q8_0", p->v.type == EKE_FA_F16 ? "f16" : "q8_0",
-             eke_fa_isa_name(isa));
-    say("ran", path);
+    static const char *const regimes[REGIMES] = {"decode", "batch", "prefill"};
+    const int regime = (p->n_token > 1) + (p->n_token > MAX_BATCH_TOKENS);
+    if (!self->said_ran[regime][p->k.type][p->v.type]) {
+        self->said_ran[regime][p->k.type][p->v.type] = true;
+        char path[64];
+        snprintf(path, sizeof path, "%s %s %s %s", regimes[regime], eke_fa_layouts[p->k.type].name,
+                 eke_fa_layouts[p->v.type].name, eke_fa_isa_name(isa));
+        say("ran", path);
+    }
+    const char *const used[FEATURES] = {
+        p->soft_cap != 0 ? "soft-cap" : NULL,
+        p->max_bias > 0 ? "alibi" : NULL,
+        p->sinks ? "sinks" : NULL,
+        p->row_list ? "row-list" : NULL,
+        p->n_seq > 1 ? "sequences" : NULL,
+        eke_fa_plan(p, self->threads.available).teams > 1 ? "head-split" : NULL,
+    };
+    for (int i = 0; i < FEATURES; i++) {
+        if (used[i] && !self->said_used[i]) say("used", used[i]);
+        self->said_used[i] |= used[i] != NULL;
+    }
 }
 
 static int compute(backend_object *self, void *graph) {
@@ -72,6 +88,7 @@ static int compute(backend_object *self, void *graph) {
         eke_fa_problem p;
         /* Other nodes are views, which need no work. */
         if (node->op != host.attention_op || eke_read_node(node, &p)) continue;
+        p.split = split;
         const size_t bytes = eke_fa_workspace_bytes(&p, threads);
         if (bytes > self->workspace_bytes) {
             free(self->workspace);
@@ -80,7 +97,7 @@ static int compute(backend_object *self, void *graph) {
             if (!self->workspace) return HOST_OUT_OF_MEMORY;
         }
         eke_fa_run(&p, &(eke_fa_options){isa, threads, self->workspace, eke_lent_threads_run,
-                                         &self->threads});
+                                         &self->threads, NULL});
         announce(self, &p);
     }
     return HOST_OK;
@@ -105,6 +122,7 @@ static backend_object *open_backend(device_object *owner, const char *options) {
         close_backend(self);
         return NULL;
     }
+    context_is_new = true;
     void **table = self->words + 1;
     self->words[0] = identifier;
     table[0] = (void *)name;
@@ -145,6 +163,15 @@ static bool accepts_buffer(void *self, void *type) {
     return (void)self, host.backend_buft_is_host(type);
 }
 
+/* A new context tries its row lists on one token and the whole cache, and gives them up for good if
+ * they land on any device but the layer's. So that graph, which is never run, is left to the CPU.
+ * A wrong guess here costs only speed: stock runs one node, or the kernel gets a longer mask. */
+static bool is_trial_of_row_lists(const host_tensor *node, const eke_fa_problem *p) {
+    const host_tensor *cache = node->input[HOST_K]->view_of;
+    context_is_new &= p->n_token == 1 && (!cache || cache->extent[1] == p->n_row);
+    return context_is_new && node->input[HOST_ROW_LIST];
+}
+
 static bool accepts_node(void *self, const host_tensor *node) {
     enum { MOST_REASONS = 16 };
     static const char *said[MOST_REASONS];
@@ -157,7 +184,7 @@ static bool accepts_node(void *self, const host_tensor *node) {
         say("declined", said[i] = reason);
         break;
     }
-    return !reason;
+    return !reason && !is_trial_of_row_lists(node, &p);
 }
 
 /* Registry */
@@ -178,14 +205,28 @@ static const char *choose_isa(void) {
     return "EKE_FA_ISA names an instruction set that this CPU or library lacks";
 }
 
+static const char *choose_split(void) {
+    const char *wanted = getenv("EKE_FA_HEAD_SPLIT");
+    if (!wanted || !*wanted || !strcmp(wanted, "1") || !strcmp(wanted, "on")) return NULL;
+    split = EKE_FA_NO_HEAD_SPLIT;
+    return !strcmp(wanted, "0") || !strcmp(wanted, "off")
+               ? NULL
+               : "EKE_FA_HEAD_SPLIT is not 1, on, 0 or off";
+}
+
 /* ggml's entry point, called again each time that an option loads backends. */
 EKE_EXPORT void *ggml_backend_init(void) {
     if (registry.api_version) return &registry;
     const char *refusal = choose_isa();
+    if (!refusal) refusal = choose_split();
     if (!refusal) refusal = eke_host_inspect();
     if (refusal) {
         say("refused", refusal);
         return NULL;
+    }
+    if (getenv("EKE_FA_CHECK")) {
+        char outcome[200];
+        say(eke_check_paths(isa, outcome, sizeof outcome) ? "checked" : "failed", outcome);
     }
     device = (device_object){
         .table = {(host_slot)name, (host_slot)description, (host_slot)memory, (host_slot)kind,

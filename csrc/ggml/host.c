@@ -2,7 +2,15 @@
 
 #include <string.h>
 
+#include "../types.h"
+
 eke_host host;
+
+const int eke_host_types[EKE_FA_OTHER] = {
+    [EKE_FA_F32] = HOST_F32, [EKE_FA_F16] = HOST_F16, [EKE_FA_Q8_0] = HOST_Q8_0,
+    [EKE_FA_Q4_0] = 2,       [EKE_FA_Q4_1] = 3,       [EKE_FA_Q5_0] = 6,
+    [EKE_FA_Q5_1] = 7,       [EKE_FA_IQ4_NL] = 20,    [EKE_FA_BF16] = 30,
+};
 
 #ifdef _WIN32
 #include <windows.h>
@@ -29,6 +37,21 @@ static bool find_functions(void) {
     if (!(host.name = (result(*) parameters)find_function("ggml_" #name))) return false;
     HOST_FUNCTIONS(X)
 #undef X
+    const host_slot sinks = find_function("ggml_flash_attn_ext_add_sinks");
+    const host_slot rows = find_function("ggml_flash_attn_ext_rows");
+    memcpy(&host.add_sinks, &sinks, sizeof sinks);
+    memcpy(&host.attention_with_rows, &rows, sizeof rows);
+    return true;
+}
+
+static bool inspect_types(void) {
+    for (int type = 0; type < EKE_FA_OTHER; type++) {
+        const eke_fa_layout *layout = &eke_fa_layouts[type];
+        const size_t bytes = (size_t)(layout->quantised ? layout->bytes : layout->bytes / BLOCK);
+        if (strcmp(host.type_name(eke_host_types[type]), layout->name) ||
+            host.type_size(eke_host_types[type]) != bytes)
+            return false;
+    }
     return true;
 }
 
@@ -45,7 +68,8 @@ static bool inspect_backend_table(void) {
     if (!backend) return false;
     void *const *table = backend + 1;
     host.backend_slots = slots_before(table, host.cpu_device, HOST_MAX_BACKEND_SLOTS);
-    /* In both known tables, compute is followed by three optional slots that the CPU leaves empty. */
+    /* In both known tables, compute is followed by three optional slots that the CPU leaves empty.
+     */
     const int at = host.compute_slot = host.backend_slots - 4;
     const bool known = (host.backend_slots == 14 || host.backend_slots == 16) && table[at] &&
                        !table[at + 1] && !table[at + 2] && !table[at + 3];
@@ -65,14 +89,12 @@ static bool inspect_node(void) {
     host_tensor *mask = host.new_tensor_4d(arena, HOST_F16, 5, 64, 1, 1);
     const host_tensor *node = host.flash_attn_ext(arena, q, k, v, mask, 0.25f, 2, 3);
     host.attention_op = node->op;
-    const bool known =
-        node->input[0] == q && node->input[1] == k && node->input[2] == v &&
-        node->input[3] == mask && node->data == host.get_data(node) && node->op != q->op &&
-        node->extent[0] == 64 && node->extent[1] == 2 && node->extent[2] == 3 &&
-        node->parameter[0].real == 0.25f && node->parameter[1].real == 2 &&
-        node->parameter[2].real == 3 && k->type == HOST_Q8_0 && k->stride[1] == 34 &&
-        v->stride[1] == 128 && !strcmp(host.type_name(HOST_Q8_0), "q8_0") &&
-        !strcmp(host.type_name(HOST_F16), "f16");
+    const bool known = node->input[0] == q && node->input[1] == k && node->input[2] == v &&
+                       node->input[3] == mask && node->data == host.get_data(node) &&
+                       node->op != q->op && node->extent[0] == 64 && node->extent[1] == 2 &&
+                       node->extent[2] == 3 && node->parameter[0].real == 0.25f &&
+                       node->parameter[1].real == 2 && node->parameter[2].real == 3 &&
+                       k->type == HOST_Q8_0 && k->stride[1] == 34 && v->stride[1] == 128;
     host.free(arena);
     return known;
 }
@@ -88,6 +110,7 @@ const char *eke_host_inspect(void) {
     if (slots_before(host.cpu_device, registry, HOST_DEVICE_SLOTS) != HOST_DEVICE_SLOTS)
         return "its device table has an unknown layout";
     if (!inspect_backend_table()) return "its backend table has an unknown layout";
+    if (!inspect_types()) return "its cache types are numbered or sized in an unknown way";
     if (!inspect_node()) return "its tensors have an unknown layout";
     host.set_cpu_threads = (void (*)(void *, int))host.backend_reg_get_proc_address(
         registry, "ggml_backend_set_n_threads");

@@ -1,70 +1,70 @@
-/* What decode and prefill share: finding the visible cells, reading the cache, the exponential. */
+/* Finds the cells of one stretch of the cache that some token of the job can see. Others are never
+ * read. */
 #ifndef EKE_TILE_H
 #define EKE_TILE_H
 
-#include <math.h>
-
 #include "../kernel.h"
 
-/* The cells of one stretch of the cache that some token of the job can see. Others are never read. */
+enum { TILE_STEP = 32 };
+
 typedef struct {
-    int count;
-    bool biased; /* whether the mask holds anything but 0 for these cells */
-    int64_t cell[TILE];
+    int count, padded;    /* up to `padded`, a multiple of TILE_STEP, the first cell is repeated */
+    bool biased;          /* whether the mask holds anything but 0 for these cells */
+    int64_t row, row_end; /* of one head's query rows, those between which any sees the tile */
+    int64_t start;
+    int cell[TILE];       /* counted from `start`; set only when biased */
+    int64_t stored[TILE]; /* the rows of K and V */
 } tile;
 
-INLINE void find_tile(const eke_fa_problem *p, const eke_fa_job *job, int64_t start, int height,
-                      tile *t) {
-    const int n = (int)eke_min(height, job->cell_end - start);
-    uint16_t visible[TILE] = {0}, bits[TILE] = {0}, any_bits = 0;
+static void read_mask(const eke_fa_problem *p, const eke_fa_job *job, int cells, tile *t) {
+    uint16_t visible[TILE] = {0}, bits[TILE] = {0};
+    if (p->mask.data) t->row = t->row_end, t->row_end = 0;
     for (int64_t token = job->token; p->mask.data && token < job->token_end; token++) {
-        const uint16_t *mask = mask_row(p, job->seq, token) + start;
-        for (int c = 0; c < n; c++) {
+        const uint16_t *mask = mask_row(p, job->seq, token) + t->start;
+        uint16_t sees = 0;
+        for (int c = 0; c < cells; c++) {
+            sees |= mask[c] ^ HIDDEN;
             visible[c] |= mask[c] ^ HIDDEN;
             bits[c] |= mask[c];
         }
+        if (!sees) continue;
+        t->row = eke_min(t->row, (token - job->token) * group_size(p));
+        t->row_end = (token - job->token + 1) * group_size(p);
     }
     int count = 0;
-    for (int c = 0; c < n; c++) {
-        if (p->mask.data && !visible[c]) continue;
-        t->cell[count++] = start + c;
-        any_bits |= bits[c];
+    for (int c = 0; c < cells; c++) {
+        const int64_t stored = cache_row(p, job->seq, t->start + c);
+        if (stored < 0 || (p->mask.data && !visible[c])) continue;
+        t->cell[count] = c;
+        t->stored[count++] = stored;
+        t->biased |= bits[c] != 0;
     }
     t->count = count;
-    t->biased = any_bits != 0;
 }
 
-INLINE float bias_of(const uint16_t *mask, int64_t cell) {
-    return vec_first(vec_all_f16(mask + cell)) * LOG2_E;
+/* Returns whether any of the `height` cells from `start` on is visible. */
+static bool find_tile(const eke_fa_problem *p, const eke_fa_job *job, int64_t start, int height,
+                      tile *t) {
+    const int cells = (int)eke_min(height, job->cell_end - start);
+    t->start = start;
+    t->count = cells;
+    t->biased = false;
+    t->row = 0;
+    t->row_end = rows_per_head(p, job);
+    if (!p->row_list && job->clear <= start && start + cells <= job->clear_end)
+        for (int c = 0; c < cells; c++) t->stored[c] = start + c;
+    else
+        read_mask(p, job, cells, t);
+    t->padded = (int)eke_round_up(t->count, TILE_STEP);
+    for (int c = t->count; c < t->padded; c++) t->stored[c] = t->stored[0];
+    return t->count > 0;
 }
 
-/* A cache row is blocks of 32 values; a value is block_scale times what block_load gives. */
-INLINE int block_bytes(int64_t type) { return type == EKE_FA_F16 ? 2 * BLOCK : Q8_0_BLOCK_BYTES; }
-
-INLINE vec block_load(const char *block, int64_t type, int part) {
-    return type == EKE_FA_F16 ? vec_load_f16(block + 2 * LANES * part)
-                              : vec_load_i8(block + 2 + LANES * part);
-}
-
-INLINE vec block_scale(vec x, const char *block, int64_t type) {
-    return type == EKE_FA_F16 ? x : vec_mul(x, vec_all_f16(block));
-}
-
-INLINE void prefetch_row(const char *row, int64_t bytes) {
-    for (int64_t b = 0; b < bytes; b += 64) prefetch(row + b);
-}
-
-/* 2^x for x <= 0, within 3e-6 of itself: a minimax quartic on [-1/2, 1/2] times a power of two.
- * Anything under 2^-64 is 0, which also keeps slow denormals out of the sums. */
-INLINE vec vec_exp2(vec x) {
-    const vec rounder = vec_all(0x1.8p23f); /* adding it leaves the nearest integer in the low bits */
-    const vec shifted = vec_add(x, rounder);
-    const vec f = vec_sub(x, vec_sub(shifted, rounder));
-    vec y = vec_fma(vec_all(0.00958285362f), f, vec_all(0.0559064248f));
-    y = vec_fma(y, f, vec_all(0.240240986f));
-    y = vec_fma(y, f, vec_all(0.693124193f));
-    y = vec_fma(y, f, vec_all(1));
-    return vec_zero_below(vec_add_exponent(y, shifted), x, vec_all(-64));
+/* One query row's mask for the tile's cells, `step` apart. */
+INLINE void copy_bias(const eke_fa_problem *p, const eke_fa_job *job, const tile *t, int64_t row,
+                      uint16_t *bias, int64_t step) {
+    const uint16_t *mask = mask_row(p, job->seq, token_of(p, job, row)) + t->start;
+    for (int c = 0, count = t->count; c < count; c++) bias[c * step] = mask[t->cell[c]];
 }
 
 #endif

@@ -43,6 +43,7 @@ class Settings:
     swa_full: bool = False
     rpc: str | None = None
     attention: Attention | None = None
+    fa_head_split: bool | None = None  # whether eke's kernel shares out KV heads in prefill
     extra: tuple[str, ...] = ()  # goes to the engine unchanged
 
     def __post_init__(self) -> None:

@@ -8,9 +8,15 @@ from pathlib import Path
 
 from eke.errors import EkeError, first_line
 
-INTERFACE = 1
+INTERFACE = 2
 MAX_THREADS = 512
-TYPES = {"f32": 0, "f16": 1, "q8_0": 2}
+TYPES = {
+    name: number
+    for number, name in enumerate(
+        ("f32", "f16", "q8_0", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl")
+    )
+}
+SPLITS = {"best": 0, "not by head": 1, "head": 2, "query": 3, "cell": 4}
 ABSENT = (
     "the kernel is absent, because it could not be compiled when eke was installed "
     "(install a C compiler, then reinstall eke with pip's --no-cache-dir)"
@@ -31,8 +37,24 @@ class Problem(ctypes.Structure):
             for name in ("n_seq", "n_head", "n_head_kv", "n_token", "n_cell", "dk", "dv")
         ),
         *((name, Tensor) for name in ("q", "k", "v", "mask", "out")),
-        ("scale", ctypes.c_float),
+        *((name, ctypes.c_float) for name in ("scale", "soft_cap", "max_bias")),
+        *((name, ctypes.c_void_p) for name in ("sinks", "row_list")),
+        ("n_row", ctypes.c_int64),
+        *((name, ctypes.c_int32) for name in ("integers", "split")),
     )
+
+
+class Job(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in (
+            *("seq", "head", "head_end", "token", "token_end"),
+            *("cell", "cell_end", "clear", "clear_end"),
+        )
+    )
+
+
+Observer = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.POINTER(Job), ctypes.c_int64)
 
 
 class Options(ctypes.Structure):
@@ -40,6 +62,7 @@ class Options(ctypes.Structure):
         ("isa", ctypes.c_int),
         ("threads", ctypes.c_int),
         *((name, ctypes.c_void_p) for name in ("workspace", "runner", "runner_context")),
+        ("observer", Observer),
     )
 
 

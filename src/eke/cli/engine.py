@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from eke.cli.display import LiveProgress, print_json
-from eke.cli.options import EngineOption, JsonOption
+from eke.cli.options import HEAD_SPLIT_HELP, EngineOption, HeadSplit, JsonOption, switch
 from eke.errors import EkeError, EngineError
 from eke.hardware import Machine, detect_machine
 from eke.progress import Progress
@@ -50,7 +50,11 @@ def install(
 
 
 @app.command()
-def env(engine: EngineOption = None, as_json: JsonOption = False) -> None:
+def env(
+    engine: EngineOption = None,
+    as_json: JsonOption = False,
+    head_split: Annotated[HeadSplit, typer.Option("--fa-head-split", help=HEAD_SPLIT_HELP)] = None,
+) -> None:
     """Print the environment and arguments that make an engine's own tools use eke's kernel."""
     from eke.engine import Command, admit, kernel_switch, open_engine
 
@@ -59,7 +63,7 @@ def env(engine: EngineOption = None, as_json: JsonOption = False) -> None:
         admission = admit(found, progress)
     if not admission.usable:
         raise EkeError(f"{found.path} must keep stock attention: {admission.reason}.")
-    variables, args = kernel_switch(found, Settings())
+    variables, args = kernel_switch(found, Settings(fa_head_split=switch(head_split)))
     # "1" and not "on": older llama-bench silently takes any word for 0.
     variables, args = found.env | variables, ["-fa", "1", *args]
     if as_json:

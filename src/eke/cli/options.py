@@ -25,10 +25,16 @@ EngineOption = Annotated[
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+HeadSplit = Literal["on", "off", "1", "0"] | None
+HEAD_SPLIT_HELP = (
+    "Whether the threads of eke's kernel share out the KV heads in prefill. "
+    "Default: $EKE_FA_HEAD_SPLIT, else on."
+)
 
 # A field of Settings: its type, its help and its flags.
 _SETTINGS: dict[str, tuple[Any, ...]] = {
     "attention": (Literal["eke", "stock"] | None, "The CPU attention kernel.", "--attention"),
+    "fa_head_split": (HeadSplit, HEAD_SPLIT_HELP, "--fa-head-split"),
     "context": (int | None, "Context size, in tokens.", "-c", "--ctx-size"),
     "batch": (int | None, "Logical batch size.", "-b", "--batch-size"),
     "ubatch": (int | None, "Physical batch size.", "-ub", "--ubatch-size"),
@@ -48,12 +54,17 @@ _SETTINGS: dict[str, tuple[Any, ...]] = {
 }
 
 
+def switch(word: str | None) -> bool | None:
+    return None if word is None else word in ("on", "1")
+
+
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Replaces a command's `settings` parameter by llama.cpp's flags and the words after `--`."""
 
     @functools.wraps(command)
     def wrapper(invocation: typer.Context, **given: Any) -> None:
         chosen = {name: given.pop(name) for name in _SETTINGS}
+        chosen["fa_head_split"] = switch(chosen["fa_head_split"])
         command(settings=Settings(**chosen, extra=invocation.obj or ()), **given)
 
     def parameter(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from eke import attention
+from eke.attention import switches
 from eke.engine import memo
 from eke.engine.logs import KernelReport
 from eke.engine.probe import Engine
@@ -20,8 +21,8 @@ from eke.settings import Attention, Settings
 
 # Stock rounds Q to the cache's type and may sum in f16, so a right kernel does not score zero.
 # docs/kernel.md has what right and wrong kernels score against these limits.
-MAX_LOGIT_ERROR = {"f16": 0.1, "q8_0": 0.25}
-_STEPS = (150, 1, 1, 3, 40, 1)  # tokens added by each request: ragged prefills, and decodes
+MAX_LOGIT_ERROR = {"f16": 0.1}
+_STEPS = (150, 1, 1, 3, 40, 1)  # tokens added by each request: prefills, decodes and a batch
 _LIMIT = 60.0
 
 Logits = list[dict[int, float]]
@@ -40,6 +41,7 @@ def admit(engine: Engine, progress: Progress = QUIET) -> Admission:
     library = attention.library_path()
     if library is None:
         return Admission(False, attention.ABSENT)
+    switches.head_split()  # a bad value is the user's to fix, and no fault of the engine
     try:
         # Hashed and not loaded: a broken library must not take eke's own process down.
         kernel = hashlib.sha256(library.read_bytes()).hexdigest()
@@ -68,34 +70,35 @@ def _probe_model(path: Path) -> Model:
 
 
 def _compare(engine: Engine, model: Model) -> Admission:
-    worst, isa = 0.0, None
-    for cache, limit in MAX_LOGIT_ERROR.items():
-        ours, report = _logits(engine, model, cache, "eke")
-        if not {("prefill", cache, cache), ("decode", cache, cache)} <= {r[:3] for r in report.ran}:
-            return Admission(False, report.why_idle)
-        isa = min(report.ran)[3]
-        stock, _ = _logits(engine, model, cache, "stock")
-        for mine, theirs in zip(ours, stock, strict=True):
-            error = max(abs(mine[token] - logit) for token, logit in theirs.items())
-            if error > limit:
-                reason = f"the kernel's logits differ from stock's by {error:.2f} ({cache} cache)"
-                return Admission(False, reason, isa, error)
-            worst = max(worst, error)
-    reason = f"the {isa} kernel ran, and its logits are within {worst:.3f} of stock's"
-    return Admission(True, reason, isa, worst)
+    """The library compares every path itself, as it loads (csrc/ggml/check.c). The logits then show
+    that the engine's scheduler and threads carry it as they should."""
+    ours, report = _logits(engine, model, "eke")
+    if not {"decode", "batch", "prefill"} <= {regime for regime, *_ in report.ran}:
+        return Admission(False, report.why_idle)
+    isa = min(report.ran)[3]
+    stock, _ = _logits(engine, model, "stock")
+    error = max(
+        abs(mine[token] - logit)
+        for mine, theirs in zip(ours, stock, strict=True)
+        for token, logit in theirs.items()
+    )
+    if error > MAX_LOGIT_ERROR["f16"]:
+        reason = f"the kernel's logits differ from stock's by {error:.2f}"
+    elif not report.checked:
+        reason = f"the kernel's output {report.failed or 'was not compared with stock'}"
+    else:
+        reason = f"the {isa} kernel agrees with stock: {report.checked}, logits within {error:.3f}"
+        return Admission(True, reason, isa, error)
+    return Admission(False, reason, isa, error)
 
 
-def _logits(
-    engine: Engine, model: Model, cache: str, kernel: Attention
-) -> tuple[Logits, KernelReport]:
+def _logits(engine: Engine, model: Model, kernel: Attention) -> tuple[Logits, KernelReport]:
     """Log-probabilities of the whole vocabulary after each step of one fixed prompt."""
     settings = Settings(
         context=512,
         threads=2,
         gpu_layers=0,
         flash_attn="on",
-        cache_k=cache,
-        cache_v=cache,
         attention=kernel,
         extra=("-dev", "none"),
     )
@@ -103,7 +106,7 @@ def _logits(
     prompt: list[int] = []
     found: Logits = []
     draw = random.Random(0)
-    with Server(engine, model, settings, limit=_LIMIT) as server:
+    with Server(engine, model, settings, limit=_LIMIT, env={"EKE_FA_CHECK": "1"}) as server:
         letters = server.tokenize("abcdefgijklmnopqrstuvwxyz0123456789")
         for step in _STEPS:
             prompt += draw.choices(letters, k=step)

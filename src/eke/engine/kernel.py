@@ -2,7 +2,7 @@
 
 import os
 
-from eke.attention import ABSENT, library_path
+from eke.attention import ABSENT, library_path, switches
 from eke.engine.probe import Engine
 from eke.errors import EkeError
 from eke.settings import Settings
@@ -29,6 +29,9 @@ def kernel_switch(engine: Engine, settings: Settings) -> tuple[dict[str, str], l
     env = {"GGML_BACKEND_PATH": str(library)}
     if isa := os.environ.get("EKE_FA_ISA"):
         env["EKE_FA_ISA"] = isa
+    split = switches.head_split(settings.fa_head_split)
+    if not split or settings.fa_head_split is not None:
+        env[switches.HEAD_SPLIT] = str(int(split))
 
     # Without OpenMP the kernel cannot borrow the engine's threads, which would spin beside it.
     args = [] if "OPENMP" in engine.support.features else ["--poll", "0"]

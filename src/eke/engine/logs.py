@@ -21,9 +21,12 @@ class Device:
 
 @dataclass(frozen=True)
 class KernelReport:
-    ran: frozenset[tuple[str, ...]]  # (prefill or decode, K type, V type, instruction set)
+    ran: frozenset[tuple[str, ...]]  # (decode, batch or prefill, K type, V type, instruction set)
     declined: tuple[str, ...]
     refused: str | None
+    used: frozenset[str] = frozenset()  # features, such as "sinks" or "head-split"
+    checked: str | None = None  # under EKE_FA_CHECK, what agreed with stock
+    failed: str | None = None  # or the first case that did not
 
     @property
     def why_idle(self) -> str:
@@ -42,6 +45,9 @@ def kernel_report(log: str) -> KernelReport:
         ran=frozenset(tuple(path.split()) for path in said("ran")),
         declined=tuple(dict.fromkeys(said("declined"))),
         refused=next(iter(said("refused")), None),
+        used=frozenset(said("used")),
+        checked=next(iter(said("checked")), None),
+        failed=next(iter(said("failed")), None),
     )
 
 

@@ -16,7 +16,7 @@ from eke.errors import EngineError, EngineTimeout
 from eke.files import data_dir
 
 # These would change a run behind the back of its Settings.
-_WITHHELD = ("LLAMA_ARG_", "LLAMA_LOG_", "LLAMA_API_KEY", "GGML_BACKEND_PATH", "EKE_FA_HOST_DEVICE")
+_WITHHELD = ("LLAMA_ARG_", "LLAMA_LOG_", "LLAMA_API_KEY", "GGML_BACKEND_PATH", "EKE_FA_")
 
 
 class Process:

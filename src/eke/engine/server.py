@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -45,6 +45,7 @@ class Server:
         *,
         snapshots: Path | None = None,
         limit: float = TIME_LIMIT,
+        env: Mapping[str, str] | None = None,
     ) -> None:
         self.model, self.settings = model, settings
         command, port = server_command(engine, model, settings), free_port()
@@ -54,7 +55,7 @@ class Server:
             if "--cache-ram" in engine.support.flags:
                 argv += ["--cache-ram", "0"]  # or it swaps prompts in and out of the slot itself
         self.url = f"http://{LOOPBACK}:{port}"
-        self.process = Process(argv, command.env)
+        self.process = Process(argv, {**command.env, **(env or {})})
         self._http = httpx.Client(base_url=self.url, trust_env=False, verify=False)
         try:
             self._await_ready(limit)

@@ -1,0 +1,16 @@
+"""The kernel's switches in the environment. csrc/ggml/backend.c reads them inside llama.cpp."""
+
+import os
+
+from eke.errors import BadInput
+
+HEAD_SPLIT = "EKE_FA_HEAD_SPLIT"
+ON_OFF = {"on": True, "1": True, "off": False, "0": False}
+
+
+def head_split(asked: bool | None = None) -> bool:
+    """Whether prefill is split by KV head: as asked, else as the environment says, else it is."""
+    word = os.environ.get(HEAD_SPLIT) or "on"
+    if word not in ON_OFF:
+        raise BadInput(f"{HEAD_SPLIT} is {word!r}. Set it to 1, on, 0 or off.")
+    return ON_OFF[word] if asked is None else asked
