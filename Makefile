@@ -3,24 +3,37 @@ PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --no-deps
 KERNEL := CMakeLists.txt $(wildcard csrc/*.[ch] csrc/*/*.[ch])
+C_SOURCES := $(filter %.c %.h,$(KERNEL)) $(wildcard benchmarks/*.c tests/*/*.[ch])
 LOCK := uv pip compile --quiet --universal --generate-hashes --python-version 3.11 --no-annotate \
 	--custom-compile-command "make lock" pyproject.toml --group build
 
-.PHONY: demo check check-native lint docs lock
+.PHONY: demo bench check check-kernel check-native native lint docs lock
 
 demo: .venv/eke.stamp
 	$(BIN)/eke tune --depth 2048 --budget 200
 
-check: lint
-	$(BIN)/python -m pytest
+# PEER is the folder of another build to measure against; ARGS go to `python -m benchmarks`.
+bench: native .venv/bench.stamp
+	$(BIN)/python -m benchmarks $(if $(PEER),--peer "$(PEER)") $(ARGS)
 
-check-native: lint
-	PATH="$(CURDIR)/$(BIN):$$PATH" python scripts/native_engine.py
+# The kernel's tests run beside the lint. The rest start engines, which need the cores to themselves.
+check: .venv/check.stamp
+	$(MAKE) -j2 lint check-kernel
+	$(BIN)/python -m pytest --ignore tests/attention
+
+check-kernel: .venv/check.stamp
+	$(BIN)/python -m pytest -q tests/attention
+
+check-native: lint native .venv/bench.stamp
 	$(BIN)/python -m pytest -m native
+
+native: .venv/eke.stamp
+	PATH="$(CURDIR)/$(BIN):$$PATH" python scripts/native_engine.py
 
 lint: .venv/check.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
 	$(BIN)/mypy
 	$(BIN)/mypy --platform win32
 	$(BIN)/lint-imports
@@ -32,6 +45,7 @@ docs: .venv/eke.stamp
 lock:
 	$(LOCK) -o requirements/run.txt
 	$(LOCK) --group check -c requirements/run.txt -o requirements/check.txt
+	$(LOCK) --group bench -c requirements/check.txt -o requirements/bench.txt
 
 .venv/run.stamp: requirements/run.txt
 	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and \
@@ -44,6 +58,6 @@ lock:
 	EKE_REQUIRE_KERNEL=1 $(PIP) --no-build-isolation --editable .
 	@touch $@
 
-.venv/check.stamp: requirements/check.txt .venv/eke.stamp
+.venv/check.stamp .venv/bench.stamp: .venv/%.stamp: requirements/%.txt .venv/eke.stamp
 	$(PIP) --require-hashes -r $<
 	@touch $@

@@ -15,15 +15,17 @@ from eke.model import read_model
 from eke.model.sample import sample_model
 from eke.model.twin import write_twin
 from scripts.native_engine import dev_cache, native_engine
+from tests.engine import architectures
 
 BUILDS = {"ancient": "6191", "old": "7880", "packaged": "9222"}
 
 
 @contextlib.contextmanager
-def eke_home(folder):
-    """Points EKE_HOME at an empty folder that shares only the downloads."""
-    for name in ("hub", "conda"):
-        shared, link = dev_cache() / name, folder / "cache" / name
+def eke_home(folder, notes=None):
+    """Points EKE_HOME at an empty folder that shares only downloads and any notes on engines."""
+    links = {name: dev_cache() / name for name in ("hub", "conda")}
+    for name, shared in (links | ({"engines": notes} if notes else {})).items():
+        link = folder / "cache" / name
         shared.mkdir(parents=True, exist_ok=True)
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(shared)
@@ -39,8 +41,10 @@ def session_home(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def home(tmp_path_factory):
-    with eke_home(tmp_path_factory.mktemp("eke home")) as folder:
+def home(request, tmp_path_factory, session_home):
+    # Probing and admitting an engine takes seconds, so only their own tests start without that.
+    notes = None if request.path.parent.name == "engine" else session_home / "cache" / "engines"
+    with eke_home(tmp_path_factory.mktemp("eke home"), notes) as folder:
         yield folder
     assert not psutil.Process().children(recursive=True), "the test left a process behind"
 
@@ -98,6 +102,12 @@ def twin(tmp_path_factory):
 @pytest.fixture
 def tiny(twin):
     return twin("tiny-dense")
+
+
+@pytest.fixture(scope="session")
+def declined(tmp_path_factory):
+    """A model whose heads are too large for the kernel."""
+    return architectures.write(tmp_path_factory.mktemp("declined") / "model.gguf", "qwen3", 1056)
 
 
 @pytest.fixture

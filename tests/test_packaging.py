@@ -47,6 +47,7 @@ def test_from_a_wheel_built_from_the_source_archive(place, packaged):
     call(sys.executable, "-m", "build", "--no-isolation", "-o", "dist", "repo", cwd=place)
     (wheel,) = place.glob("dist/*-py3-none-*.whl")
     eke = install(place, wheel)
+    assert "scalar" in call(place / "venv/bin/python", ROOT / "scripts/check_wheel.py", cwd=place)
     twin = eke("twin", "tiny-dense", "-o", "twin.gguf")["path"]
     options = ["--engine", packaged.path, "--depth", "64", "-p", "32", "-n", "4", "-t", "2"]
     found = eke("tune", twin, *options, "--attention", "eke")
@@ -54,7 +55,7 @@ def test_from_a_wheel_built_from_the_source_archive(place, packaged):
 
 
 def test_from_a_git_url(place, packaged):
-    eke = install(place, f"git+{(place / 'repo').as_uri()}")
+    eke = install(place, f"git+{(place / 'repo').as_uri()}", SKBUILD_CMAKE_BUILD_TYPE="Debug")
     assert eke("engine", "list", "--engine", packaged.path)["engines"][0]["attention"]["usable"]
 
 

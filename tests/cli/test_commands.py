@@ -80,6 +80,19 @@ def test_engine_env_puts_the_engines_own_tools_on_the_kernel(eke, engine, tiny, 
     assert logs.kernel_report(done.stderr).ran
 
 
+def test_the_head_split_reaches_the_command(eke, packaged, tiny, monkeypatch):
+    engine = ("--engine", packaged.path)
+    found = eke.json(
+        "sweep", tiny.path, *engine, "-c", 64, "-ub", 64, "-r", 1, "--fa-head-split", "off"
+    )
+    assert found["env"]["EKE_FA_HEAD_SPLIT"] == "0"
+    monkeypatch.setenv("EKE_FA_HEAD_SPLIT", "off")
+    assert eke.json("engine env", *engine)["env"]["EKE_FA_HEAD_SPLIT"] == "0"
+    assert eke.json("engine env", *engine, "--fa-head-split", 1)["env"]["EKE_FA_HEAD_SPLIT"] == "1"
+    monkeypatch.setenv("EKE_FA_HEAD_SPLIT", "maybe")
+    assert "Set it to 1, on, 0 or off" in eke.error(2, "engine", "env", *engine)
+
+
 def test_engine_env_refuses_an_engine_that_was_not_admitted(eke, build):
     assert "must keep stock" in eke.error(1, "engine", "env", "--engine", build("ancient").path)
 

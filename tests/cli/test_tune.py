@@ -30,7 +30,7 @@ def test_tunes_the_sample_and_stores_everything(eke, engine, sample, machine):
         trials, profile = history.trials(found["run"]), history.profile(sample, machine)
     on_kernel = next(t for t in trials if t.settings.attention == "eke")
     report = logs.kernel_report(Path(on_kernel.log).read_text(errors="replace"))
-    assert {path[0] for path in report.ran} == {"prefill", "decode"}
+    assert {path[0] for path in report.ran} >= {"prefill", "decode"}
     assert len(trials) >= 2 * sum(step["pairs"] for step in found["steps"] + found["rejected"]) > 0
     assert profile.measurement.turn_seconds == found["best"]["turn_seconds"]
     assert ("GGML_BACKEND_PATH" in found["env"]) == (profile.settings.attention == "eke")

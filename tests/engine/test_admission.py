@@ -1,17 +1,15 @@
+import re
 import shutil
 import subprocess
-import time
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from eke import attention
-from eke.engine import Server, admit, kernel, open_engine
+from eke.engine import admit, kernel, open_engine
 from eke.engine.choice import choose_attention
 from eke.engine.logs import Device
-from eke.engine.probe import free_port
-from eke.engine.process import Process
 from eke.settings import Settings
 
 SOURCE = Path(__file__).parents[2] / "csrc"
@@ -31,6 +29,7 @@ def test_each_build_admits_each_kernel(engine, isa, monkeypatch):
     monkeypatch.setenv("EKE_FA_ISA", isa)
     admission = admit(engine)
     assert (admission.usable, admission.isa) == (True, isa), admission.reason
+    assert int(re.search(r"(\d+) cases", admission.reason)[1]) > 9 * 9 * 3
     assert admission.logit_error > 0  # or stock would have been compared with itself
 
 
@@ -53,25 +52,47 @@ def test_an_engine_that_ignores_the_kernel_is_not_admitted(wrapped):
 
 
 @pytest.mark.parametrize(
-    ("fault", "reason"),
+    ("file", "right", "wrong", "reason"),
     [
-        ("1.02f * ", "logits differ from stock's"),
-        ("(node->data ? __builtin_trap() : (void)0, 1) * ", "died of SIG"),
-        ('__builtin_nanf("") * ', "its check failed"),
+        ("ggml/node.c", ".scale = ", ".scale = 1.02f * ", "logits differ from stock's"),
+        ("ggml/node.c", ".scale = ", ".scale = (node->data ? *(volatile int *)8 : 1) * ", "of SIG"),
+        ("ggml/node.c", ".scale = ", '.scale = __builtin_nanf("") * ', "its check failed"),
+        ("ggml/node.c", ".soft_cap = ", ".soft_cap = 1.5f * ", "f16 V, a soft cap and 1 new"),
+        ("types.c", "69,  89,", "69,  99,", "with f32 K, iq4_nl V"),
+        ("types.c", '"q5_0", 22', '"q5_0", 23', "cache types are numbered or sized in an unknown"),
     ],
-    ids=["slightly wrong", "crashing", "NaN"],
+    ids=["slightly wrong", "crashing", "NaN", "one feature", "one type", "another layout"],
 )
-def test_a_faulty_kernel_is_not_admitted(packaged, tmp_path, use_library, fault, reason):
-    assert admit(packaged).usable
+def test_a_faulty_kernel_is_not_admitted(
+    packaged, tmp_path, use_library, file, right, wrong, reason
+):
     source = shutil.copytree(SOURCE, tmp_path / "csrc")
-    node = source / "ggml" / "node.c"
-    node.write_text(node.read_text().replace(".scale = ", f".scale = {fault}"))
-    compile_ = "cc -O1 -shared -fPIC *.c ggml/*.c -o faulty.so -lm -ldl"
+    (source / file).write_text((source / file).read_text().replace(right, wrong))
+    compile_ = "cc -O1 -shared -fPIC *.c ggml/*.c isa/choose.c -o faulty.so -lm -ldl"
     subprocess.run(compile_, shell=True, cwd=source, check=True)
     use_library(source / "faulty.so")
     admission = admit(packaged)
     assert not admission.usable
     assert reason in admission.reason
+
+
+def test_a_pass_does_not_outlive_a_change_to_the_kernel_or_the_engine(
+    wrapped, tmp_path, use_library
+):
+    engine = open_engine(wrapped(""))
+    assert admit(engine).usable
+    real = attention.library_path()
+    (tmp_path / "other.so").write_text("not a library")
+    use_library(tmp_path / "other.so")
+    assert not admit(engine).usable
+    use_library(real)
+    assert not admit(open_engine(wrapped("unset GGML_BACKEND_PATH"))).usable
+
+
+def test_an_engine_that_skips_the_comparison_of_paths_is_not_admitted(wrapped):
+    admission = admit(open_engine(wrapped("unset EKE_FA_CHECK")))
+    assert not admission.usable
+    assert "was not compared" in admission.reason
 
 
 def test_without_the_kernel_stock_is_used_and_the_reason_given(packaged, tiny, use_library):
@@ -95,43 +116,3 @@ def test_with_a_gpu_the_kernel_needs_attention_on_the_cpu(packaged, tiny, layers
     with_card = replace(packaged, gpus=(Device("CUDA0", "GTX 970", 4 << 30),))
     settings, _ = choose_attention(with_card, tiny, Settings(gpu_layers=layers, extra=extra))
     assert settings.attention == expected
-
-
-def first_logits(engine, model, settings):
-    with Server(engine, model, settings) as server:
-        reply = server.complete(range(100, 400), 1, n_probs=40, temperature=0).document
-        top = reply["completion_probabilities"][0]["top_logprobs"]
-        return {entry["id"]: entry["logprob"] for entry in top}, server.kernel_report()
-
-
-@pytest.mark.parametrize("preset", ["tiny-swa", "tiny-hybrid", "tiny-moe"])
-def test_other_architectures_agree_with_stock(engine, twin, preset):
-    settings = Settings(context=1024, slots=2, ubatch=128, flash_attn="on")
-    stock, _ = first_logits(engine, twin(preset), settings)
-    ours, report = first_logits(engine, twin(preset), replace(settings, attention="eke"))
-    assert report.ran
-    assert not report.declined
-    likeliest = sorted(stock, key=stock.get)[-5:]
-    assert [ours[t] for t in likeliest] == pytest.approx([stock[t] for t in likeliest], abs=0.4)
-
-
-def test_what_the_kernel_declines_runs_on_stock(engine, tiny):
-    settings = Settings(context=512, cache_k="q4_0", flash_attn="on")
-    ours, report = first_logits(engine, tiny, replace(settings, attention="eke"))
-    assert report.why_idle == "the kernel does not handle a cache type other than f16 and q8_0"
-    assert not report.ran
-    assert ours == first_logits(engine, tiny, settings)[0]
-
-
-@pytest.mark.native
-def test_with_a_device_the_kernel_loads_only_for_layers_left_on_the_cpu(build, tiny):
-    engine, port = build("new"), free_port()
-    argv = [str(engine.path / "ggml-rpc-server"), "-H", "127.0.0.1", "-p", str(port)]
-    with Process(argv, {}):
-        time.sleep(1)
-        everything = Settings(context=512, rpc=f"127.0.0.1:{port}")
-        settings, (finding,) = choose_attention(engine, tiny, everything)
-        assert settings.attention == "stock"
-        assert "all attention runs on the GPU" in finding.evidence
-        settings, _ = choose_attention(engine, tiny, replace(everything, gpu_layers=2))
-        assert first_logits(engine, tiny, settings)[1].ran

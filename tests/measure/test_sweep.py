@@ -48,11 +48,11 @@ def test_a_reply_with_other_counts_is_not_a_measurement(packaged, tiny):
             extend(server, range(100, 120), 0, 300, 60)
 
 
-def test_a_declined_cache_is_reported_as_stock(packaged, tiny):
-    settings = Settings(context=64, ubatch=64, cache_k="q4_0", attention="eke")
-    result = sweep(packaged, tiny, settings, repeats=1)
+def test_a_declined_model_is_reported_as_stock(packaged, declined):
+    settings = Settings(context=64, ubatch=64, attention="eke")
+    result = sweep(packaged, declined, settings, repeats=1)
     assert result.settings.attention == "stock"
-    assert "cache type" in result.findings[0].evidence
+    assert "head size" in result.findings[0].evidence
 
 
 def test_the_row_that_would_fill_the_trained_context_is_left_out(packaged, tiny):

@@ -54,9 +54,9 @@ def test_a_depth_inside_the_window(engine, twin, timer):
 def test_failures_are_results_and_the_next_trial_runs(packaged, tiny, timer):
     turns = timer(packaged, tiny)
     assert turns.trial(BASE, patience=0.001).status == "too slow"
-    declined = turns.trial(replace(BASE, attention="eke", cache_k="q4_0"))
-    assert (declined.status, declined.measurement) == ("failed", None)
-    assert "does not handle" in declined.detail
+    idle = turns.trial(replace(BASE, attention="eke", extra=("-fa", "off")))
+    assert (idle.status, idle.measurement) == ("failed", None)
+    assert "gave the kernel no work" in idle.detail
     assert turns.trial(BASE).status == "ok"
     turns.deadline = time.monotonic()
     assert turns.trial(replace(BASE, threads=1)).status == "out of time"

@@ -1,0 +1,1 @@
+"""What produces the figures in docs/performance.md. `make bench` runs it."""

@@ -1,0 +1,114 @@
+"""Measures eke's kernel, alone and against its rivals, and prints Markdown tables.
+
+Run nothing else meanwhile. Results are saved after each part, and parts that this run leaves out
+are reported from the saved file.
+"""
+
+import argparse
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks import chart, end_to_end, kernel, tables
+from benchmarks.end_to_end import Case, Peer
+from eke.engine import admit, open_engine
+from eke.errors import BadInput, EkeError
+from eke.files import replacing
+from eke.hardware import detect_machine
+from eke.model import open_model, read_model
+from eke.model.twin import write_twin
+from scripts.native_engine import dev_cache, native_engine
+
+VERSION = 1
+CASES = {
+    "sample": [Case(0, 0, 512, 32, 15), Case(4096, 4096, 256, 32, 8)],
+    "twin": [Case(0, 0, 256, 16, 5), Case(4096, 512, 128, 16, 5), Case(16384, 512, 64, 8, 4)],
+}
+PARTS = ("kernel", *CASES)
+
+
+def parse():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--parts", nargs="*", choices=PARTS, default=PARTS, help="default: all")
+    add("--depths", nargs="+", type=int, help="of each model's own, only these")
+    add("--engine", metavar="DIR", help="default: the native build")
+    add(
+        "--peer",
+        type=Path,
+        metavar="DIR",
+        help="a folder with another build's llama-server, or its parent",
+    )
+    add("--peer-name", default="peer")
+    add("--peer-args", default="", metavar="WORDS", help="more flags for the peer's server")
+    add("--threads", type=int, default=detect_machine().cores)
+    add("--rounds", type=int, help="default: 4 to 15, by the cost of a round")
+    add("--results", type=Path, default=Path("build/bench.json"), metavar="FILE")
+    add("--chart", type=Path, default=Path("build/speed.svg"), metavar="FILE")
+    options = parser.parse_args()
+    if options.rounds is not None and options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    return options
+
+
+def load(path):
+    try:
+        results = json.loads(path.read_bytes()) if path.exists() else {"version": VERSION}
+        if results["version"] == VERSION:
+            return results
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise BadInput(f"{path} is not a results file of this version. Move it, or use --results.")
+
+
+def save(results, path):
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(results), encoding="utf-8")
+
+
+def race_models(options, results):
+    peer = options.peer and Peer.open(options.peer_name, options.peer, options.peer_args)
+    engine = open_engine(options.engine or native_engine())
+    if not (admission := admit(engine)).usable:
+        raise EkeError(f"{engine.path} must keep stock attention: {admission.reason}.")
+    rivals = end_to_end.rivals(engine, peer, options.threads)
+    for name in filter(options.parts.__contains__, CASES):
+        model = open_model(None) if name == "sample" else _twin()
+        for case in CASES[name]:
+            if options.depths is None or case.depth in options.depths:
+                case = replace(case, rounds=options.rounds or case.rounds)
+                # Only the twin's KV heads divide by two threads.
+                both_splits = name == "twin" and case.depth == 4096
+                chosen = [r for r in rivals if both_splits or r.settings.fa_head_split is not False]
+                depths = results.get(name, {})
+                depths[str(case.depth)] = end_to_end.measure(model, case, chosen)
+                results[name] = {depth: depths[depth] for depth in sorted(depths, key=int)}
+                save(results, options.results)
+
+
+def _twin():
+    path = dev_cache() / "qwen3-0.6b.gguf"
+    return read_model(path if path.exists() else write_twin("qwen3-0.6b", path))
+
+
+def main():
+    options = parse()
+    for path in options.results, options.chart:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    results = load(options.results)
+    if set(options.parts) & set(CASES):
+        race_models(options, results)
+    if "kernel" in options.parts:
+        results["kernel"] = kernel.measure(options.threads, options.rounds or 9)
+        save(results, options.results)
+    if set(results) & set(CASES):
+        chart.draw(results, options.chart)
+    print(tables.report(results))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except EkeError as error:
+        sys.exit(str(error))

@@ -1,0 +1,99 @@
+"""Small F32 models of the architectures that need more than plain attention."""
+
+import numpy as np
+
+from eke.model import read_model
+from eke.model.presets import Preset
+from eke.model.vocabulary import byte_vocabulary
+from eke.model.writer import Blueprint, write_model
+from eke.progress import QUIET
+
+WIDTH, INNER, HEADS = 128, 256, 6
+_EXPERTS = {"expert_count": 2, "expert_used_count": 2, "expert_feed_forward_length": INNER}
+_NO_QK_NORM = {"attn_q_norm.weight": None, "attn_k_norm.weight": None}
+_NO_DENSE = {f"ffn_{part}.weight": None for part in ("gate", "up", "down")}
+
+# Each is Qwen3's dense layer with these keys and tensors changed.
+_CHANGES = {
+    "gemma2": (
+        {"attention.sliding_window": 64, "attn_logit_softcapping": 1.0},
+        {"post_attention_norm.weight": (WIDTH,), "post_ffw_norm.weight": (WIDTH,)},
+    ),
+    "refact": ({"attention.head_count": 2, "attention.head_count_kv": 1}, {}),
+    "gpt-oss": (
+        {"attention.sliding_window": 64, **_EXPERTS},
+        {
+            **_NO_DENSE,
+            "ffn_norm.weight": None,
+            "post_attention_norm.weight": (WIDTH,),
+            "attn_sinks.weight": (HEADS,),
+            "attn_q.bias": (HEADS * 64,),
+            **{f"attn_{part}.bias": (2 * 64,) for part in "kv"},
+            "attn_output.bias": (WIDTH,),
+            "ffn_gate_inp.weight": (2, WIDTH),
+            "ffn_gate_inp.bias": (2,),
+            **{f"ffn_{part}_exps.weight": (2, INNER, WIDTH) for part in ("gate", "up")},
+            **{f"ffn_{part}_exps.bias": (2, INNER) for part in ("gate", "up")},
+            "ffn_down_exps.weight": (2, WIDTH, INNER),
+            "ffn_down_exps.bias": (2, WIDTH),
+        },
+    ),
+    "deepseek2": (
+        {
+            **_EXPERTS,
+            "expert_shared_count": 1,
+            "expert_weights_scale": 1.0,
+            "leading_dense_block_count": 2,
+            "rope.dimension_count": 64,
+            "attention.head_count_kv": 1,
+            "attention.q_lora_rank": 64,
+            "attention.kv_lora_rank": 512,
+            "attention.key_length": 576,
+            "attention.value_length": 512,
+            "attention.key_length_mla": 96,
+            "attention.value_length_mla": 64,
+        },
+        {
+            **{f"attn_{part}.weight": None for part in "qkv"},
+            "attn_q_a.weight": (64, WIDTH),
+            "attn_q_a_norm.weight": (64,),
+            "attn_q_b.weight": (HEADS * 96, 64),
+            "attn_kv_a_mqa.weight": (576, WIDTH),
+            "attn_kv_a_norm.weight": (512,),
+            "attn_k_b.weight": (HEADS, 512, 32),
+            "attn_v_b.weight": (HEADS, 64, 512),
+        },
+    ),
+}
+
+
+def write(path, architecture, head_size=64):
+    keys, tensors = _CHANGES.get(architecture, ({}, {}))
+    preset = Preset(
+        architecture,
+        layers=2,
+        heads=keys.get("attention.head_count", HEADS),
+        kv_heads=keys.get("attention.head_count_kv", 2),
+        head_size=head_size,
+        tied=architecture == "gemma2",
+    )
+    vocabulary, random = byte_vocabulary(), np.random.default_rng(0)
+    shapes = preset.shapes(len(vocabulary.tokens))
+    if architecture != "qwen3":
+        changed = (_NO_QK_NORM | tensors).items()
+        shapes |= {f"blk.{i}.{name}": shape for name, shape in changed for i in range(2)}
+    shapes = {name: shape for name, shape in shapes.items() if shape}
+
+    def values(name):
+        shape = shapes[name]
+        if len(shape) == 1:
+            return np.full(shape, 5 if "sinks" in name else "norm" in name, np.float32)
+        weights = random.standard_normal(shape, np.float32) * shape[-1] ** -0.5
+        if name == ("token_embd.weight" if preset.tied else "output.weight"):
+            weights *= 3 * np.array(vocabulary.plain_text(), np.float32)[:, None]
+        return weights
+
+    metadata = preset.metadata() | keys
+    blueprint = Blueprint(architecture, architecture, metadata, vocabulary, "chatml", shapes, False)
+    write_model(path, blueprint, values, QUIET)
+    return read_model(path)
