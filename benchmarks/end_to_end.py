@@ -5,6 +5,7 @@ import itertools
 import re
 import shlex
 import sys
+import time
 from dataclasses import dataclass, replace
 
 from benchmarks.deep_cache import deepen
@@ -112,6 +113,9 @@ def _reach_depth(server, case, tokens, folder, layout):
         return
     if not (folder / layout).exists():
         extend(server, tokens[: case.prefilled], 0, 0, TIME_LIMIT)
+        # ik_llama.cpp may never answer a slot action that comes just after a completion. That also
+        # rules out snapshots.restore, which starts with one.
+        time.sleep(1)
         snapshots.save(server, "shallow", TIME_LIMIT)
         deepen(folder / "shallow", folder / layout, case.prefilled, tokens[: case.depth])
     server.post("/slots/0?action=restore", {"filename": layout})
