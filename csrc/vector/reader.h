@@ -68,7 +68,8 @@ INLINE void enter_tile(reader *r, const tile *t) {
 INLINE void read_blocks(const reader *r, const char *head, int cells, const bool nibbles,
                         const bool fifth_bit, const bool shifted) {
     const int64_t bytes = r->layout->bytes, blocks = r->blocks, *stored = r->stored;
-    const byte_table levels = load_table(nibbles ? (const char *)r->layout->levels : head);
+    static const int8_t no_levels[16] = {0};
+    const byte_table levels = load_table((const char *)(nibbles ? r->layout->levels : no_levels));
     for (int64_t b = 0; b < blocks; b++, head += bytes) {
         uint16_t *scale = r->halves + b * TILE, *shift = scale + blocks * TILE;
         char *copy = nibbles ? r->copy + b * BLOCK : NULL;

@@ -7,6 +7,7 @@ from eke.errors import BadInput
 
 Attention = Literal["eke", "stock"]
 
+ON_OFF = {"on": True, "1": True, "off": False, "0": False}
 DEFAULT_BATCH, DEFAULT_UBATCH = 2048, 512  # llama.cpp's own
 
 _RANGES = {

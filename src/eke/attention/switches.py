@@ -3,9 +3,9 @@
 import os
 
 from eke.errors import BadInput
+from eke.settings import ON_OFF
 
 HEAD_SPLIT = "EKE_FA_HEAD_SPLIT"
-ON_OFF = {"on": True, "1": True, "off": False, "0": False}
 
 
 def head_split(asked: bool | None = None) -> bool:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from eke.settings import Settings
+from eke.settings import ON_OFF, Settings
 
 ModelArgument = Annotated[
     str | None,
@@ -55,7 +55,7 @@ _SETTINGS: dict[str, tuple[Any, ...]] = {
 
 
 def switch(word: str | None) -> bool | None:
-    return None if word is None else word in ("on", "1")
+    return None if word is None else ON_OFF[word]
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
