@@ -16,7 +16,7 @@ demo: .venv/eke.stamp
 	$(BIN)/eke tune --depth 2048 --budget 200
 
 # PEER is the folder of another build to measure against; ARGS go to `python -m benchmarks`.
-bench: native .venv/bench.stamp
+bench: native
 	$(BIN)/python -m benchmarks $(if $(PEER),--peer "$(PEER)") $(ARGS)
 
 bench-plan: native
@@ -30,7 +30,7 @@ check: .venv/check.stamp
 check-kernel: .venv/check.stamp
 	$(BIN)/python -m pytest -q tests/attention
 
-check-native: lint native .venv/bench.stamp
+check-native: lint native
 	$(BIN)/python -m pytest -m native
 
 native: .venv/eke.stamp
@@ -51,7 +51,6 @@ docs: .venv/eke.stamp
 lock:
 	$(LOCK) -o requirements/run.txt
 	$(LOCK) --group check -c requirements/run.txt -o requirements/check.txt
-	$(LOCK) --group bench -c requirements/check.txt -o requirements/bench.txt
 
 .venv/run.stamp: requirements/run.txt
 	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and \
@@ -64,6 +63,6 @@ lock:
 	EKE_REQUIRE_KERNEL=1 $(PIP) --no-build-isolation --editable .
 	@touch $@
 
-.venv/check.stamp .venv/bench.stamp: .venv/%.stamp: requirements/%.txt .venv/eke.stamp
+.venv/check.stamp: requirements/check.txt .venv/eke.stamp
 	$(PIP) --require-hashes -r $<
 	@touch $@

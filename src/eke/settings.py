@@ -52,6 +52,7 @@ class Settings:
     rpc: str | None = None
     attention: Attention | None = None
     fa_head_split: bool | None = None  # whether eke's kernel shares out KV heads in prefill
+    hexagon_head_split: bool | None = None  # the same, for llama.cpp's Hexagon backend
     extra: tuple[str, ...] = ()  # goes to the engine unchanged
 
     def __post_init__(self) -> None:

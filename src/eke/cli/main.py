@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from eke.cli import engine, plan, sample, sweep, tune, twin
+from eke.cli import compare, engine, export, history, plan, report, sample, sweep, tune, twin
 from eke.errors import BadInput, EkeError, first_line
 
 app = typer.Typer(
@@ -19,7 +19,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (plan.plan, tune.tune, sweep.sweep, sample.sample, twin.twin):
+_RESULTS = (history.history, compare.compare, report.report, export.export)
+for command in (plan.plan, tune.tune, sweep.sweep, *_RESULTS, sample.sample, twin.twin):
     app.command()(command)
 app.add_typer(engine.app, name="engine")
 

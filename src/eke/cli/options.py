@@ -25,6 +25,21 @@ EngineOption = Annotated[
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+Margins = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--margin",
+        metavar="SIZE",
+        help="Memory to leave free: once for all GPUs, or once for each. Without GPUs, in RAM. "
+        "Default: 3%, from 256M to 1G.",
+    ),
+]
+RunArgument = Annotated[
+    int | None, typer.Argument(metavar="RUN", help="A run's number in eke history.")
+]
+PlotOption = Annotated[
+    Path | None, typer.Option("--plot", metavar="FILE", help="Also draw a .png or .svg chart.")
+]
 HeadSplit = Literal["on", "off", "1", "0"] | None
 HEAD_SPLIT_HELP = (
     "Whether the threads of eke's kernel share out the KV heads in prefill. "

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from eke.cli.display import LiveProgress, print_json
-from eke.cli.options import EngineOption, JsonOption, ModelArgument, with_settings
+from eke.cli.options import EngineOption, JsonOption, Margins, ModelArgument, with_settings
 from eke.errors import BadInput
 from eke.hardware import Machine, detect_machine
 from eke.progress import Progress
@@ -26,15 +26,6 @@ Cards = Annotated[
 ]
 Ram = Annotated[
     str | None, typer.Option(metavar="SIZE", help="RAM in place of this machine's, as in 32G.")
-]
-Margins = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--margin",
-        metavar="SIZE",
-        help="Memory to leave free: once for all GPUs, or once for each. Without GPUs, in RAM. "
-        "Default: 3%, from 256M to 1G.",
-    ),
 ]
 Bandwidth = Annotated[
     float, typer.Option(metavar="GB/S", help="The RAM's bandwidth, for the decode ceiling.")

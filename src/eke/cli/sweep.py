@@ -7,6 +7,8 @@ import typer
 
 from eke.cli.display import LiveProgress, aligned, print_json, span
 from eke.cli.options import EngineOption, JsonOption, ModelArgument, with_settings
+from eke.errors import EkeError
+from eke.findings import Finding
 from eke.settings import Settings
 
 if TYPE_CHECKING:
@@ -51,6 +53,7 @@ def sweep(
     from eke.hardware import detect_machine
     from eke.measure.sweep import sweep as measure
     from eke.model import open_model
+    from eke.store import History
 
     with LiveProgress() as progress:
         opened, machine = open_model(model, progress), detect_machine()
@@ -67,24 +70,30 @@ def sweep(
         for finding in found.findings(machine):
             progress.found(finding)
 
-    rows = [_plain(row) for row in result.rows]
+    command = server_command(found, opened, result.settings)
+    document: dict[str, Any] = {
+        "version": 1,
+        "rows": (rows := [_plain(row) for row in result.rows]),
+        "repeats": repeats,
+        "attention": result.settings.attention,
+        "command": command.argv,
+        "env": command.env,
+        "findings": [asdict(f) for f in (*result.findings, *found.findings(machine))],
+        "run": None,
+    }
+    try:
+        with History() as history:
+            deepest = result.rows[-1].mean.workload
+            document["run"] = run = history.start_run("sweep", opened, machine, found, deepest)
+            history.finish_run(run, document)
+    except EkeError as error:  # the figures still get printed
+        progress.found(Finding("not-stored", "warning", str(error), ""))
     if as_json or output == "json":
-        command = server_command(found, opened, result.settings)
-        print_json(
-            {
-                "version": 1,
-                "rows": rows,
-                "repeats": repeats,
-                "attention": result.settings.attention,
-                "command": command.argv,
-                "env": command.env,
-                "findings": [asdict(f) for f in (*result.findings, *found.findings(machine))],
-            }
-        )
+        print_json(document)
         return
     if output == "table":
         print(f"{opened.path.name}, {result.settings.attention} attention, measured here\n")
-    _print_rows(rows, output)
+    print_rows(rows, output)
 
 
 def _plain(row: "Row") -> dict[str, Any]:
@@ -102,7 +111,7 @@ def _plain(row: "Row") -> dict[str, Any]:
     }
 
 
-def _print_rows(rows: list[dict[str, Any]], output: Format) -> None:
+def print_rows(rows: list[dict[str, Any]], output: Format) -> None:
     lines = [[heading for heading, _, _ in _COLUMNS]]
     lines += [[format(row[key], spec) for _, key, spec in _COLUMNS] for row in rows]
     for name, key in _INTERVALS.items():

@@ -1,85 +1,213 @@
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from eke.cli.display import LiveProgress, aligned, print_json, span
-from eke.cli.options import EngineOption, JsonOption, ModelArgument, with_settings
+from eke.cli.display import LiveProgress, aligned, print_json
+from eke.cli.options import JsonOption, Margins, with_settings
+from eke.errors import BadInput
 from eke.settings import Settings
 
 if TYPE_CHECKING:
-    from eke.measure import Measurement
-    from eke.measure.stats import Estimate
-    from eke.tune import Tuning
-    from eke.tune.search import Step
+    from eke.measure import Workload
+    from eke.model import Model
+
+QUICK_BUDGET, _QUICK_TURN = 300, {"depth": 2048, "prompt": 256, "generate": 64}
+
+
+Models = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="MODEL...",
+        help="A GGUF file, a shard, a folder with one model, or hf:owner/repo[:QUANT]. Default: "
+        "the sample model. More are other quantisations to try; the first is the baseline.",
+    ),
+]
+Engines = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--engine",
+        metavar="DIR",
+        help="A folder with llama.cpp's programs, or its parent. Repeat it to try several.",
+    ),
+]
+Kind = Annotated[
+    Literal["chat", "agent", "document", "edit"] | None,
+    typer.Option(
+        "--workload", help="The use to tune for, which sets the text and the turn's size."
+    ),
+]
+Prompts = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FILE", help="Time your own: one as text, or several as JSON or YAML."),
+]
+Checks = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE", help="Prompts with the patterns or tool calls that a winner must give."
+    ),
+]
+Drafts = Annotated[
+    list[str] | None,
+    typer.Option("--draft", metavar="MODEL", help="A draft model to try. Repeat it for several."),
+]
+Servers = Annotated[
+    list[str] | None,
+    typer.Option("--try-rpc", metavar="HOST:PORT", help="An RPC server to use only if it helps."),
+]
+MaxDrift = Annotated[
+    float | None,
+    typer.Option(
+        metavar="NATS",
+        help="How far a lossy choice may move the token probabilities. Default: 0.01 for cache "
+        "types, 0.1 for other weights.",
+    ),
+]
+Resume = Annotated[
+    bool | None,
+    typer.Option(
+        "--resume/--fresh",
+        help="Go on from the last such run, or start over. Default: go on if it was stopped.",
+    ),
+]
 
 
 @with_settings
 def tune(
     settings: Settings,
-    model: ModelArgument = None,
-    depth: Annotated[int, typer.Option(help="Tokens already in the cache.")] = 4096,
-    prompt: Annotated[int, typer.Option("-p", "--n-prompt", help="New tokens in a turn.")] = 512,
+    models: Models = None,
+    kind: Kind = None,
+    depth: Annotated[
+        int | None, typer.Option(help="Tokens already in the cache. Default: 4096.")
+    ] = None,
+    prompt: Annotated[
+        int | None, typer.Option("-p", "--n-prompt", help="New tokens in a turn. Default: 512.")
+    ] = None,
     generate: Annotated[
-        int, typer.Option("-n", "--n-predict", help="Tokens generated in a turn.")
-    ] = 128,
-    budget: Annotated[float, typer.Option(help="Seconds to search for, at most.")] = 900,
-    engine: EngineOption = None,
+        int | None,
+        typer.Option("-n", "--n-predict", help="Tokens generated in a turn. Default: 128."),
+    ] = None,
+    prompts: Prompts = None,
+    checks: Checks = None,
+    budget: Annotated[
+        float | None, typer.Option(help="Seconds to search for, at most. Default: 900.")
+    ] = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Large gains only: a smaller turn, in 300 seconds.")
+    ] = False,
+    resume: Resume = None,
+    engines: Engines = None,
+    drafts: Drafts = None,
+    servers: Servers = None,
+    max_drift: MaxDrift = None,
+    margins: Margins = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Find the settings with the fastest turn, and print the llama-server command.
+    """Find the settings with the shortest wait, and print the llama-server command.
 
-    Settings that you give stay fixed. Words after -- go to the engine.
+    Settings that you give stay fixed. Words after -- go to the engine. Ctrl-C prints the best so
+    far.
     """
     from eke.engine import open_engine
     from eke.hardware import detect_machine
-    from eke.measure import Workload
+    from eke.hardware.sizes import MIB, parse_size
+    from eke.measure.cases import read_checks, read_prompts
     from eke.model import open_model
+    from eke.tune import Choices, Interrupted
     from eke.tune import tune as search
+    from eke.tune.run import DEFAULT_BUDGET
 
-    workload = Workload(depth, prompt, generate)
+    if prompts and prompt is not None:
+        raise BadInput("Your prompts have their own lengths. Drop -p.")
+    choices = Choices(
+        rpc_servers=tuple(server for text in servers or () for server in text.split(",")),
+        prompts=tuple(case for path in prompts or () for case in read_prompts(path)),
+        checks=read_checks(checks) if checks else (),
+        max_drift=max_drift,
+        margins=tuple(parse_size(text, MIB) for text in margins or ()),
+    )
+    sizes = {"depth": depth or 0 if prompts else depth, "prompt": prompt, "generate": generate}
     with LiveProgress() as progress:
-        opened, machine = open_model(model, progress), detect_machine()
-        found = open_engine(engine, machine, progress)
-        result = search(
-            found, opened, settings, workload, budget=budget, machine=machine, progress=progress
-        )
+        model = open_model(models[0] if models else None, progress)
+        others = [open_model(source, progress) for source in (models or [])[1:]]
+        workload, machine = _workload(kind, sizes, quick, model, settings), detect_machine()
+        small = [open_model(source, progress) for source in drafts or ()]
+        engine = open_engine(engines[0] if engines else None, machine, progress)
+        rivals = [open_engine(path, machine, progress) for path in (engines or [])[1:]]
+        try:
+            result = search(
+                engine,
+                model,
+                settings,
+                workload,
+                budget=(QUICK_BUDGET if quick else DEFAULT_BUDGET) if budget is None else budget,
+                machine=machine,
+                progress=progress,
+                choices=replace(choices, engines=rivals, models=others, drafts=small),
+                quick=quick,
+                resume=resume,
+            )
+        except Interrupted as stopped:
+            result = stopped.tuning
     if as_json:
         print_json(result.document())
-        return
-    print(f"\n{opened.path.name}: {prompt} new tokens and {generate} generated at depth {depth}")
-    print(f"Measured here in {result.seconds:.0f} s. A gain is against the row above, in pairs.\n")
-    _print_ladder(result)
-    for finding in result.findings:
-        print(f"{finding.severity}: {finding}")
-    print(f"\nSaved as this model's profile. To serve it:\n\n{result.command.shell()}")
+    else:
+        print()
+        print_result(result.document())
+    raise typer.Exit(130 if result.outcome.interrupted else 1 if result.outcome.objection else 0)
 
 
-def _print_ladder(result: "Tuning") -> None:
-    outcome = result.outcome
-    rows = [
-        ["change", "prefill t/s", "decode t/s", "turn s", "gain", "95% interval"],
-        _row("baseline", outcome.baseline, None),
-        *(_row(s.change.label, s.measurement, s.gain) for s in outcome.steps if s.accepted),
-    ]
-    if outcome.gain:
-        rows.append(_row("winner against baseline", outcome.best, outcome.gain))
-    print(aligned(rows, left=[0]), end="\n\n")
-    if len(rows) == 2:
-        print("No change was shown to beat the baseline.\n")
-    if rejected := [[f"  {s.change.label}", _why(s)] for s in outcome.steps if not s.accepted]:
-        print("Not taken:", aligned(rejected, left=[0, 1]), sep="\n", end="\n\n")
+def _workload(
+    kind: str | None,
+    sizes: Mapping[str, int | None],
+    quick: bool,
+    model: "Model",
+    settings: Settings,
+) -> "Workload":
+    """A depth that the user did not give shrinks to what a named workload's context can hold."""
+    from eke.measure import WORKLOADS, Workload
+    from eke.measure.context import context_limit
+
+    usual = WORKLOADS[kind] if kind else Workload()
+    chosen: dict[str, Any] = {
+        n: min(getattr(usual, n), most) for n, most in _QUICK_TURN.items() if quick
+    }
+    chosen |= {name: size for name, size in sizes.items() if size is not None}
+    workload = replace(usual, **chosen)
+    room = min(context_limit(model), (settings.context or 1 << 30) // settings.streams)
+    if kind and sizes["depth"] is None and workload.cells > room:
+        return replace(
+            workload, depth=max(0, (workload.depth + room - workload.cells) // 256 * 256)
+        )
+    return workload
 
 
-def _row(label: str, taken: "Measurement | None", gain: "Estimate | None") -> list[str]:
-    assert taken
-    figures = [f"{taken.speed_pp:.1f}", f"{taken.speed_tg:.1f}", f"{taken.turn_seconds:.2f}"]
-    return [label, *figures, *(_gain(gain) if gain else ["", ""])]
+def print_result(result: Mapping[str, Any]) -> None:
+    from eke.engine import Command
+    from eke.report import summary
 
-
-def _gain(gain: "Estimate") -> list[str]:
-    return [f"{gain.value:.2f}×", span(gain.interval) or "one pair"]
-
-
-def _why(step: "Step") -> str:
-    gain = "{} ({})".format(*_gain(step.gain)) if step.gain else ""
-    return ": ".join(filter(None, [step.verdict, step.detail or gain]))
+    print(f"{Path(result['command'][2]).name}: {summary.turn(result['workload'])}")
+    print(f"Run {result['run']}, measured here in {result['seconds']:.0f} s.\n")
+    print(
+        summary.headline(result), aligned(summary.sides(result), left=[0]), sep="\n\n", end="\n\n"
+    )
+    if result["steps"]:
+        print("One change at a time, fitted to all trials:")
+        print(aligned(summary.ladder(result), left=[0, 6]), end="\n\n")
+    if rows := [[f"  {change}", *why] for change, *why in summary.not_taken(result)[1:]]:
+        print("Not taken:", aligned(rows, left=[0, 1, 2]), sep="\n", end="\n\n")
+    if len(rows := summary.memory(result["best"])) > 1:
+        print(aligned(rows, left=[0]), end="\n\n")
+    if result.get("checks") and not any(f["id"] == "no-winner" for f in result["findings"]):
+        print(
+            "It passes your checks."
+            if not result["interrupted"]
+            else "Its cache type and weights pass your checks."
+        )
+    for finding in result["findings"]:
+        print("{severity}: {evidence} {advice}".format_map(finding).strip())
+    saved = "Saved as this model's profile. " if result.get("saved", True) else ""
+    print(f"{saved}eke report {result['run']} makes a page of this. To serve it:\n")
+    print(Command(result["command"], result["env"]).shell())

@@ -34,6 +34,10 @@ SPELLINGS = {
     "swa_full": ("--swa-full",),
     "rpc": ("--rpc",),
 }
+HEXAGON_SPLIT = (
+    "GGML_HEXAGON_FA_SPLIT",
+    "GGML_HEXAGON_FA_HEAD_SPLIT",
+)  # builds read one or the other
 _RESERVED = ("--host", "--port", "-m", "--model", "--slot-save-path", "--api-key", "--api-prefix")
 
 
@@ -65,6 +69,8 @@ def server_command(engine: Engine, model: Model, settings: Settings) -> Command:
         kernel_env, kernel_args = kernel_switch(engine, settings)
         env |= kernel_env
         argv += kernel_args
+    if settings.hexagon_head_split is not None:
+        env |= dict.fromkeys(HEXAGON_SPLIT, str(int(settings.hexagon_head_split)))
     return Command((*argv, *settings.extra), env)
 
 

@@ -22,6 +22,7 @@ class Habits:
     multiplies_hybrid_cache: bool = False  # by the slots: a fault mended in February 2026
     expert_cache: bool = False  # has --moe-cache-mib
     blas: bool = True  # and so converts a matrix to floats to multiply by it
+    saves_draft: bool = False  # a saved slot holds the draft's cache too
     draft_depth: int = 16
     checkpoints: int = 32  # for each slot
     prompt_cache_mib: int = 8192
@@ -43,6 +44,7 @@ def learn_habits(help_text: str, flags: frozenset[str], files: Sequence[Path]) -
         skips_shared_layers=expert_cache,
         pipelines_rpc=expert_cache,
         expert_cache=expert_cache,
+        saves_draft=_mentioned(files, "incomplete draft state"),
         blas=any("blas" in path.name for path in files),
         draft_depth=default("--spec-draft-n-max", "--draft-max") or Habits.draft_depth,
         checkpoints=default("--ctx-checkpoints", "--swa-checkpoints"),

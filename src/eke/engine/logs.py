@@ -62,6 +62,12 @@ def cause(log: str) -> str:
     return "it gave no reason"
 
 
+def out_of_memory(failure: str) -> bool:
+    """By an EngineError's text. The kernel's last resort, SIGKILL, leaves nothing in the log."""
+    signs = r"out ?of ?(device|host)? ?memory|bad_alloc|(failed|unable) to allocate|SIGKILL"
+    return bool(re.search(signs, failure, re.IGNORECASE))
+
+
 def devices(listing: str) -> tuple[Device, ...]:
     """The GPUs in the output of --list-devices, which also has accelerators with no memory."""
     found = re.findall(r"^ +(\S+): (.*) \((\d+) MiB, (\d+) MiB free\)", listing, re.MULTILINE)

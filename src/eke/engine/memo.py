@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from eke.files import data_dir, replacing
 
-VERSION = 2
+VERSION = 3
 T = TypeVar("T")
 
 

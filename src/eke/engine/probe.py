@@ -32,6 +32,8 @@ class Support:
     default_threads: int | None
     needs_library_path: bool
     habits: Habits = field(default_factory=Habits)
+    speculation: tuple[str, ...] = ()  # what --spec-type takes
+    split_modes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Engine:
 
 def probe(folder: Path, machine: Machine) -> Engine:
     """Devices are asked for every time; the rest is remembered until a file or the CPU changes."""
-    identity = _identity(folder)
+    identity = identity_of(folder)
     key = f"{identity} {machine.identity}"
     support = memo.recall(Support, key)
     if support is None:
@@ -110,7 +112,7 @@ def _files(folder: Path) -> list[Path]:
     return [p for p in libraries if p.exists()]
 
 
-def _identity(folder: Path) -> str:
+def identity_of(folder: Path) -> str:
     facts = [(str(p), p.stat().st_size, p.stat().st_mtime_ns) for p in _files(folder)]
     return hashlib.sha256(ascii(sorted(facts)).encode()).hexdigest()[:32]
 
@@ -145,7 +147,14 @@ def _learn(folder: Path) -> Support:
         default_threads=info[0] if info else None,
         needs_library_path=bool(env),
         habits=learn_habits(text, flags, _files(folder)),
+        speculation=_choices("--spec-type", text),
+        split_modes=_choices("--split-mode", text),
     )
+
+
+def _choices(flag: str, help_text: str) -> tuple[str, ...]:
+    listed = re.search(rf"^(?:-\S+, +)*{flag} [\[{{]?([\w,|-]+)", help_text, re.MULTILINE)
+    return tuple(re.split("[,|]", listed[1])) if listed else ()
 
 
 def _start_up_log(server: str, env: dict[str, str]) -> tuple[tuple[str, ...], str]:

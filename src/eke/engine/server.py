@@ -47,7 +47,7 @@ class Server:
         limit: float = TIME_LIMIT,
         env: Mapping[str, str] | None = None,
     ) -> None:
-        self.model, self.settings = model, settings
+        self.engine, self.model, self.settings = engine, model, settings
         command, port = server_command(engine, model, settings), free_port()
         argv = [*command.argv, *engine.support.log_args, "--host", LOOPBACK, "--port", str(port)]
         if snapshots:
@@ -97,8 +97,9 @@ class Server:
             f"({' '.join(reply.text.split())[:240]}). Its log is {self.process.log_path}"
         )
 
-    def tokenize(self, text: str) -> list[int]:
-        return list(self.post("/tokenize", {"content": text})["tokens"])
+    def tokenize(self, text: str, first: bool = False) -> list[int]:
+        """Text that comes `first` gets the model's start token, if it has one."""
+        return list(self.post("/tokenize", {"content": text, "add_special": first})["tokens"])
 
     def complete(
         self, prompt: Sequence[int], generate: int, limit: float = TIME_LIMIT, **options: Any

@@ -1,4 +1,5 @@
-"""Saves and restores slot 0 within one run: the way back for models that cannot roll back.
+"""Saves and restores slot 0, unchecked. Files that another server may have written go through
+`snapshot_store`.
 
 Follow a restore only with a prompt that is longer than the restored tokens. The very same tokens
 abort some builds on hybrid models, and the reuse shows only in that next reply's counts.
@@ -12,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+from filelock import FileLock, Timeout
 
 from eke.engine.server import TIME_LIMIT, Server
 from eke.files import data_dir
@@ -29,6 +31,32 @@ def snapshot_folder() -> Iterator[Path]:
         prefix=f"{os.getpid()}-", dir=root, ignore_cleanup_errors=True
     ) as path:
         yield Path(path)
+
+
+@contextlib.contextmanager
+def lasting_folder(key: str) -> Iterator[Path | None]:
+    """A folder that stays if the run is cut short, until one with another key begins.
+
+    It is None while another run holds that key.
+    """
+    root = data_dir("cache", "resume")
+    for other in root.iterdir():
+        if other.is_dir() and other.name != key:
+            with contextlib.suppress(Timeout), FileLock(root / f"{other.name}.lock", timeout=0):
+                shutil.rmtree(other, ignore_errors=True)
+    with contextlib.ExitStack() as stack:
+        folder: Path | None = root / key
+        try:
+            stack.enter_context(FileLock(root / f"{key}.lock", timeout=0))
+        except Timeout:
+            folder = None
+        if folder:
+            folder.mkdir(exist_ok=True)
+            for partial in folder.glob("*.partial"):
+                partial.unlink()
+        yield folder
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def save(server: Server, name: str, limit: float = TIME_LIMIT) -> None:

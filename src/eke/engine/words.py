@@ -1,8 +1,11 @@
 """Single facts in the words that a user passes through to the engine."""
 
+import re
+
 from eke.settings import Settings
 
 EMPTY_OVERRIDE = ("-ot", "^$=CPU")  # matches no tensor, so it has only an override's side effects
+_PASSING = re.compile(r"-dev|-ot|-md|-ct[kv]d|--draft-max|--spec-[\w-]+")
 
 
 def passed_value(settings: Settings, *flags: str) -> str | None:
@@ -17,6 +20,16 @@ def chosen_devices(settings: Settings) -> tuple[str, ...] | None:
     if chosen is None:
         return None
     return () if chosen == "none" else tuple(chosen.split(","))
+
+
+def lasting_words(settings: Settings) -> list[str]:
+    """The words that may change what a cache holds: all but those of placement and drafting."""
+    words = settings.extra
+    return [
+        word
+        for before, word in zip(("", *words), words, strict=False)
+        if not _PASSING.fullmatch(word) and (word[:1] == "-" or not _PASSING.fullmatch(before))
+    ]
 
 
 def cache_in_ram(settings: Settings) -> bool:

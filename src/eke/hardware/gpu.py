@@ -1,7 +1,7 @@
 """NVIDIA cards, through NVML."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ class Gpu:
     memory_bytes: int
     compute: tuple[int, int]
     driver_cuda: tuple[int, int]  # the newest CUDA that the driver runs
+    driver: str = ""  # its version
 
 
 def nvidia_gpus() -> tuple[Gpu, ...]:
@@ -26,6 +27,7 @@ def nvidia_gpus() -> tuple[Gpu, ...]:
             memory_bytes=nvml.nvmlDeviceGetMemoryInfo(handle).total,
             compute=tuple(nvml.nvmlDeviceGetCudaComputeCapability(handle)),
             driver_cuda=(cuda // 1000, cuda % 1000 // 10),
+            driver=_driver(nvml),
         )
 
     return _each_card(read)
@@ -36,14 +38,37 @@ def nvidia_free_bytes() -> tuple[int, ...]:
     return _each_card(lambda nvml, handle: int(nvml.nvmlDeviceGetMemoryInfo(handle).free))
 
 
-def _each_card(read: Callable[[Any, object], T]) -> tuple[T, ...]:
+def _driver(nvml: Any) -> str:
+    with contextlib.suppress(nvml.NVMLError):
+        return str(nvml.nvmlSystemGetDriverVersion())
+    return ""
+
+
+@contextlib.contextmanager
+def nvml_cards() -> Iterator[tuple[Any, list[object]]]:
+    """The library, and a handle for each card that answers."""
     import pynvml
 
+    handles = []
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            stack.callback(_shut_down, pynvml)
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                with contextlib.suppress(pynvml.NVMLError):
+                    handles.append(pynvml.nvmlDeviceGetHandleByIndex(index))
+        yield pynvml, handles
+
+
+def _shut_down(nvml: Any) -> None:
+    with contextlib.suppress(nvml.NVMLError):
+        nvml.nvmlShutdown()
+
+
+def _each_card(read: Callable[[Any, object], T]) -> tuple[T, ...]:
     answers = []
-    with contextlib.suppress(pynvml.NVMLError), contextlib.ExitStack() as stack:
-        pynvml.nvmlInit()
-        stack.callback(pynvml.nvmlShutdown)
-        for index in range(pynvml.nvmlDeviceGetCount()):
-            with contextlib.suppress(pynvml.NVMLError):
-                answers.append(read(pynvml, pynvml.nvmlDeviceGetHandleByIndex(index)))
+    with nvml_cards() as (nvml, handles):
+        for handle in handles:
+            with contextlib.suppress(nvml.NVMLError):
+                answers.append(read(nvml, handle))
     return tuple(answers)

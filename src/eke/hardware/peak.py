@@ -7,6 +7,11 @@ import psutil
 from eke.hardware.gpu import nvidia_free_bytes
 
 
+def family(pid: int) -> list[psutil.Process]:
+    process = psutil.Process(pid)
+    return [process, *process.children(recursive=True)]
+
+
 class Peak:
     """Make it before the process starts. Backends keep what they take, so few looks are enough."""
 
@@ -17,9 +22,7 @@ class Peak:
 
     def look(self, pid: int) -> None:
         with contextlib.suppress(psutil.Error):
-            process = psutil.Process(pid)
-            family = [process, *process.children(recursive=True)]
-            self.ram = max(self.ram, sum(member.memory_info().rss for member in family))
+            self.ram = max(self.ram, sum(member.memory_info().rss for member in family(pid)))
         if self.cards:
             readings = zip(self.cards, self._free_before, nvidia_free_bytes(), strict=False)
             self.cards = [max(peak, before - now) for peak, before, now in readings]

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from typing import Any
 
 from eke.engine.server import Reply, Server
 from eke.errors import EngineError
@@ -35,12 +36,17 @@ def filler(server: Server, count: int) -> list[int]:
     return tokens[:count]
 
 
-def extend(server: Server, prompt: Sequence[int], cached: int, steps: int, limit: float) -> Reply:
+def extend(
+    server: Server, prompt: Sequence[int], cached: int, steps: int, limit: float, **options: Any
+) -> Reply:
     """Computes `prompt` after its first `cached` tokens, then makes `steps` decode steps.
 
-    The first generated token comes out of the prefill, so one more than `steps` is asked for.
+    The first generated token comes out of the prefill, so one more than `steps` is asked for. With
+    `ignore_eos=False` among the `options` the model may stop sooner.
     """
-    reply = server.complete(prompt, steps + 1, limit, cache_prompt=cached > 0)
+    reply = server.complete(prompt, steps + 1, limit, cache_prompt=cached > 0, **options)
+    if reply.document.get("stop_type") == "eos" and not options.get("ignore_eos", True):
+        steps = reply.generated - 1
     reused = len(prompt) - reply.prompted if reply.cached is None else reply.cached
     if server.least_reuse(cached) <= reused < cached:
         cached = reused

@@ -20,20 +20,34 @@ class Estimate:
         return self.interval is not None and self.interval[0] > limit
 
 
-def estimate(samples: Iterable[float]) -> Estimate:
+def estimate(samples: Iterable[float], known: tuple[float, int] = (0, 0)) -> Estimate:
+    """`known` is such logarithms' standard deviation from elsewhere, and its degrees of freedom.
+
+    It is pooled with the samples' own, which gives two or three of them a useful interval.
+    """
     from scipy.special import stdtrit
 
     logs = [math.log(sample) for sample in samples]
     mean, n = statistics.fmean(logs), len(logs)
     if n == 1:
         return Estimate(math.exp(mean), None, 1)
-    margin = float(stdtrit(n - 1, 0.975)) * statistics.stdev(logs) / math.sqrt(n)
+    freedom = n - 1 + known[1]
+    squares = sum((x - mean) ** 2 for x in logs) + known[1] * known[0] ** 2
+    margin = float(stdtrit(freedom, 0.975)) * math.sqrt(squares / freedom / n)
     return Estimate(math.exp(mean), (math.exp(mean - margin), math.exp(mean + margin)), n)
 
 
 def typical(measurements: Sequence[Measurement]) -> Measurement:
+    def mean(name: str) -> float | None:
+        values = [value for m in measurements if (value := getattr(m, name))]
+        return statistics.geometric_mean(values) if values else None
+
     return Measurement(
         measurements[0].workload,
         statistics.geometric_mean(m.t_pp for m in measurements),
         statistics.geometric_mean(m.t_tg for m in measurements),
+        mean("empty_pp"),
+        mean("empty_tg"),
+        sum(m.drafted for m in measurements),
+        sum(m.accepted for m in measurements),
     )

@@ -128,7 +128,7 @@ def check_devices(
     for usage in estimate(job, settings):
         need, device = usage.need, usage.device
         predicted = Buffers(need.weights, need.cache, need.compute)
-        in_log = logged.get(_logged_name(job, device), Buffers())
+        in_log = logged.get(logged_name(job, device), Buffers())
         expected = usage.used + (0 if device.backend == "cpu" else device.driver)
         checks.append(
             DeviceCheck(
@@ -168,15 +168,15 @@ def _fill(server: Server, sizes: list[int], peak: Peak, progress: Progress) -> i
     return done
 
 
-def _namesakes_before(job: Job, device: Device) -> int:
+def namesakes_before(job: Job, device: Device) -> int:
     gpus = job.rig.gpus
     return sum(gpu.description == device.description for gpu in gpus[: gpus.index(device)])
 
 
-def _logged_name(job: Job, device: Device) -> str:
+def logged_name(job: Job, device: Device) -> str:
     if device.backend != "rpc":
         return device.name
-    return f"RPC{_namesakes_before(job, device)}[{device.description}]"
+    return f"RPC{namesakes_before(job, device)}[{device.description}]"
 
 
 def _seen(job: Job, device: Device, peak: Peak) -> int | None:
@@ -186,4 +186,4 @@ def _seen(job: Job, device: Device, peak: Peak) -> int | None:
     alike = [
         used for c, used in zip(cards, peak.cards, strict=False) if c.name == device.description
     ]
-    return next(iter(alike[_namesakes_before(job, device) :]), None)
+    return next(iter(alike[namesakes_before(job, device) :]), None)

@@ -5,31 +5,24 @@ import json
 import os
 import sqlite3
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
 from eke.engine import Engine
-from eke.errors import EkeError
+from eke.errors import BadInput, EkeError
 from eke.files import data_dir
 from eke.hardware import Machine
 from eke.measure import Measurement, Trial, Workload
 from eke.model import Model
 from eke.settings import Settings
+from eke.store.records import Entry, Profile, Run, entry_from, particulars, run_from, settings_from
 from eke.store.schema import migrate
+from eke.store.staleness import Stamp, changes_since, stamp
 
-
-@dataclass(frozen=True)
-class Profile:
-    """The last winner for one model on one machine."""
-
-    run: int
-    settings: Settings
-    measurement: Measurement
-    engine_path: Path
-    engine_identity: str
+_RUNS = "SELECT *, id IN (SELECT run FROM profiles) AS is_profile FROM runs"
 
 
 class History:
@@ -39,6 +32,7 @@ class History:
         self.path = path or data_dir() / "history.db"
         with self._explained():
             self._db = sqlite3.connect(self.path, timeout=30)
+            self._db.row_factory = sqlite3.Row
             try:
                 migrate(self._db, self.path)
             except BaseException:
@@ -46,7 +40,14 @@ class History:
                 raise
 
     def start_run(
-        self, kind: str, model: Model, machine: Machine, engine: Engine, workload: Workload
+        self,
+        kind: str,
+        model: Model,
+        machine: Machine,
+        engine: Engine,
+        workload: Workload,
+        question: str | None = None,
+        resumes: int | None = None,
     ) -> int:
         with self._explained(), self._db:
             return self._insert(
@@ -61,9 +62,12 @@ class History:
                 engine_id=engine.identity,
                 engine_path=str(engine.path),
                 workload=json.dumps(asdict(workload)),
+                question=question,
+                resumes=resumes,
+                stamp=json.dumps(stamp(model, engine, machine)),
             )
 
-    def add_trial(self, run: int, trial: Trial) -> None:
+    def add_trial(self, run: int, trial: Trial, notes: Mapping[str, Any] | None = None) -> None:
         taken = trial.measurement
         with self._explained(), self._db:
             self._insert(
@@ -76,47 +80,88 @@ class History:
                 t_tg=taken and taken.t_tg,
                 detail=trial.detail,
                 log=trial.log,
+                particulars=particulars(trial),
+                notes=notes and json.dumps(notes),
             )
 
     def finish_run(
-        self, run: int, result: Mapping[str, Any], best: Settings, taken: Measurement
+        self,
+        run: int,
+        result: Mapping[str, Any],
+        best: Settings | None = None,
+        taken: Measurement | None = None,
+        winner: Stamp | None = None,
     ) -> None:
-        """Keeps the run's result, and makes `best` its model's profile on its machine."""
+        """Keeps the run's result, and makes any `best` its model's profile on its machine.
+
+        `winner` names the model and the engine of `best`, if the run began with others.
+        """
         with self._explained(), self._db:
             self._db.execute(
-                "UPDATE runs SET finished = ?, result = ? WHERE id = ?",
-                (_now(), json.dumps(result), run),
+                "UPDATE runs SET finished = ?, result = ?, stamp = coalesce(?, stamp) WHERE id = ?",
+                (_now(), json.dumps(result), winner and json.dumps(winner), run),
             )
-            self._db.execute(
-                "REPLACE INTO profiles (model_id, machine_id, run, settings, t_pp, t_tg) "
-                "SELECT model_id, machine_id, id, ?, ?, ? FROM runs WHERE id = ?",
-                (json.dumps(asdict(best)), taken.t_pp, taken.t_tg, run),
-            )
+            if best and taken:
+                self._db.execute(
+                    "REPLACE INTO profiles (model_id, machine_id, run, settings, t_pp, t_tg) "
+                    "SELECT coalesce(?, model_id), machine_id, id, ?, ?, ? FROM runs WHERE id = ?",
+                    (
+                        winner and winner["model_id"],
+                        json.dumps(asdict(best)),
+                        taken.t_pp,
+                        taken.t_tg,
+                        run,
+                    ),
+                )
+
+    def entries(self, run: int) -> list[Entry]:
+        rows = self._select(
+            "SELECT trials.*, workload FROM trials JOIN runs ON run = runs.id "
+            "WHERE run = ? ORDER BY trials.id",
+            run,
+        )
+        return [entry_from(row) for row in rows]
 
     def trials(self, run: int) -> list[Trial]:
-        with self._explained():
-            rows = self._db.execute(
-                "SELECT settings, status, workload, t_pp, t_tg, detail, log "
-                "FROM trials JOIN runs ON run = runs.id WHERE run = ? ORDER BY trials.id",
-                (run,),
-            ).fetchall()
-        return [
-            Trial(_settings(settings), status, _taken(*times) if status == "ok" else None, why, log)
-            for settings, status, *times, why, log in rows
-        ]
+        return [entry.trial for entry in self.entries(run)]
 
-    def profile(self, model: Model, machine: Machine) -> Profile | None:
-        with self._explained():
-            row = self._db.execute(
-                "SELECT run, settings, workload, t_pp, t_tg, engine_path, engine_id "
-                "FROM profiles AS p JOIN runs ON run = id "
-                "WHERE p.model_id = ? AND p.machine_id = ?",
-                (model.identity, machine.identity),
-            ).fetchone()
-        if row is None:
+    def runs(self, limit: int = -1, question: str | None = None) -> list[Run]:
+        """The newest first."""
+        sql = f"{_RUNS} WHERE ? IS NULL OR question = ? ORDER BY id DESC LIMIT ?"
+        return [run_from(row) for row in self._select(sql, question, question, limit)]
+
+    def run(self, number: int | None = None, kind: str | None = None) -> Run:
+        """A run that has a result: that one, or the last one, of the kind if one is given."""
+        if number is None:
+            sql = f"{_RUNS} WHERE result IS NOT NULL AND kind = coalesce(?, kind) ORDER BY id DESC"
+            if not (rows := self._select(f"{sql} LIMIT 1", kind)):
+                raise BadInput("The history has no such run yet. Run eke tune first.")
+        elif not (rows := self._select(f"{_RUNS} WHERE id = ?", min(max(number, 0), 1 << 62))):
+            raise BadInput(f"There is no run {number}. eke history lists them.")
+        run = run_from(rows[0])
+        if run.result is None:
+            raise BadInput(f"Run {run.id} has no result. Give its command again to finish it.")
+        if kind not in (None, run.kind):
+            raise BadInput(f"Run {run.id} is a {run.kind}. Give a run of eke {kind}.")
+        return run
+
+    def profile(
+        self, model: Model, machine: Machine, engine: Engine | None = None
+    ) -> Profile | None:
+        """Look at its `stale` before using it. With `engine`, that is the one that it must suit."""
+        sql = "SELECT * FROM profiles WHERE model_id = ? AND machine_id = ?"
+        if not (rows := self._select(sql, model.identity, machine.identity)):
             return None
-        run, settings, *times, engine_path, engine_id = row
-        return Profile(run, _settings(settings), _taken(*times), Path(engine_path), engine_id)
+        row = rows[0]
+        run = run_from(self._select(f"{_RUNS} WHERE id = ?", row["run"])[0])
+        return Profile(
+            run.id,
+            settings_from(row["settings"]),
+            Measurement(run.workload, row["t_pp"], row["t_tg"]),
+            Path(run.stamp["engine_path"]),
+            run.stamp["engine_id"],
+            changes_since(run.stamp, machine, model, engine),
+        )
 
     def close(self) -> None:
         self._db.close()
@@ -126,6 +171,10 @@ class History:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _select(self, sql: str, *values: object) -> list[dict[str, Any]]:
+        with self._explained():
+            return [dict(row) for row in self._db.execute(sql, values)]
 
     def _insert(self, table: str, **row: object) -> int:
         # SQLite takes only valid UTF-8, which a file's name need not be.
@@ -149,12 +198,3 @@ class History:
 
 def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
-
-
-def _settings(text: str) -> Settings:
-    fields = json.loads(text)
-    return Settings(**{**fields, "extra": tuple(fields.get("extra", ()))})
-
-
-def _taken(workload: str, t_pp: float, t_tg: float) -> Measurement:
-    return Measurement(Workload(**json.loads(workload)), t_pp, t_tg)

@@ -46,6 +46,13 @@ MIGRATIONS = (
             PRIMARY KEY (model_id, machine_id)
         )""",
     ),
+    (
+        "ALTER TABLE runs ADD COLUMN question TEXT",  # the same for runs that may resume each other
+        "ALTER TABLE runs ADD COLUMN resumes INTEGER REFERENCES runs",
+        "ALTER TABLE runs ADD COLUMN stamp TEXT",
+        "ALTER TABLE trials ADD COLUMN particulars TEXT",
+        "ALTER TABLE trials ADD COLUMN notes TEXT",
+    ),
 )
 
 

@@ -1,6 +1,7 @@
 """Finds the settings that make a turn fastest, by measuring them."""
 
+from eke.tune.brief import Choices
 from eke.tune.result import Tuning
-from eke.tune.run import tune
+from eke.tune.run import Interrupted, tune
 
-__all__ = ["Tuning", "tune"]
+__all__ = ["Choices", "Interrupted", "Tuning", "tune"]

@@ -1,14 +1,31 @@
 """What a tuning run returns, and its JSON form."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from eke.engine import Command
 from eke.findings import Finding
 from eke.measure import Measurement
+from eke.measure.answers import Drift
 from eke.measure.stats import Estimate
 from eke.settings import Settings
-from eke.tune.search import Outcome, Step
+from eke.tune.candidate import Setup
+from eke.tune.headroom import Headroom
+from eke.tune.outcome import Outcome, Step
+
+Checked = tuple[Drift, float]  # and its limit
+_FIGURES = ("speed_pp", "speed_tg", "turn_seconds", "wait_seconds", "acceptance", "drafted")
+
+
+@dataclass(frozen=True)
+class Side:
+    """More about the baseline or the winner."""
+
+    setup: Setup
+    memory: tuple[Headroom, ...]
+    fill: tuple[tuple[int, float], ...]  # as in Trial, if it prefilled the depth itself
+    drift: Checked | None
 
 
 @dataclass(frozen=True)
@@ -19,6 +36,12 @@ class Tuning:
     command: Command
     findings: tuple[Finding, ...]
     seconds: float
+    baseline: Side | None = None
+    best: Side | None = None
+    drifts: Mapping[str, Checked] = field(default_factory=dict)  # by the label of a change
+    trials: int = 0
+    checks: int = 0
+    saved: bool = True  # as the model's profile
 
     def document(self) -> dict[str, Any]:
         """What `eke tune --json` prints and the history keeps."""
@@ -29,35 +52,59 @@ class Tuning:
             "command": list(self.command.argv),
             "env": dict(self.command.env),
             "workload": asdict(outcome.best.workload),
-            "baseline": _figures(outcome.baseline, self.baseline_settings),
-            "best": _figures(outcome.best, outcome.settings),
+            "baseline": _side(outcome.baseline, self.baseline_settings, self.baseline),
+            "best": _side(outcome.best, outcome.settings, self.best),
             **_gain(outcome.gain),
-            "steps": [_step(step) for step in outcome.steps if step.accepted],
-            "rejected": [_step(step) for step in outcome.steps if not step.accepted],
+            "pairs": outcome.gain.samples if outcome.gain else 0,
+            "steps": [self._step(step) for step in outcome.steps if step.accepted],
+            "rejected": [self._step(step) for step in outcome.steps if not step.accepted],
             "findings": [asdict(finding) for finding in self.findings],
             "seconds": self.seconds,
+            "trials": self.trials,
+            "checks": self.checks,
+            "interrupted": outcome.interrupted,
+            "settled": outcome.settled,
+            "saved": self.saved,
+        }
+
+    def _step(self, step: Step) -> dict[str, Any]:
+        return {
+            "change": step.change.label,
+            "verdict": step.verdict,
+            "detail": step.detail,
+            "lossy": step.change.lossy,
+            "drift": _drift(self.drifts.get(step.change.label)),
+            **_gain(step.gain),
+            "pairs": len(step.pairs),
+            "turns": step.gain.samples if step.gain else 0,
+            **_figures(step.measurement, step.change.settings),
         }
 
 
 def _figures(taken: Measurement | None, settings: Settings) -> dict[str, Any]:
-    names = ("speed_pp", "speed_tg", "turn_seconds")
-    return {name: taken and getattr(taken, name) for name in names} | {"settings": asdict(settings)}
+    figures = {name: taken and getattr(taken, name) for name in _FIGURES}
+    return figures | {"first_token_warm": taken and taken.t_pp, "settings": asdict(settings)}
+
+
+def _side(taken: Measurement, settings: Settings, side: Side | None) -> dict[str, Any]:
+    fill = side.fill if side else ()
+    cold = sum(seconds for _, seconds in fill) + taken.t_pp if fill else taken.cold_seconds
+    return _figures(taken, settings) | {
+        "first_token_cold": cold,
+        "cold_measured": bool(fill) or not taken.workload.depth,
+        "empty_pp": taken.empty_pp,
+        "empty_tg": taken.empty_tg,
+        "fill": fill,
+        "model": side and str(side.setup.model.path),
+        "engine": side and str(side.setup.engine.path),
+        "memory": [asdict(room) for room in side.memory] if side else [],
+        "drift": _drift(side.drift if side else None),
+    }
 
 
 def _gain(gain: Estimate | None) -> dict[str, Any]:
-    return {
-        "gain": gain and gain.value,
-        "interval": gain and gain.interval,
-        "pairs": gain.samples if gain else 0,
-    }
+    return {"gain": gain and gain.value, "interval": gain and gain.interval}
 
 
-def _step(step: Step) -> dict[str, Any]:
-    return {
-        "change": step.change.label,
-        "verdict": step.verdict,
-        "detail": step.detail,
-        "lossy": step.change.lossy,
-        **_gain(step.gain),
-        **_figures(step.measurement, step.change.settings),
-    }
+def _drift(checked: Checked | None) -> dict[str, Any] | None:
+    return checked and asdict(checked[0]) | {"limit": checked[1]}

@@ -1,22 +1,34 @@
-"""Climbs from the baseline one change at a time. It knows nothing of llama.cpp or the clock."""
+"""Spends a budget on the trials that teach most, then confirms the leader on fresh ones.
 
-from collections.abc import Callable, Iterable
+It reaches llama.cpp and the clock only through a `Bench`.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 from eke.errors import EkeError, EngineError
 from eke.measure import Measurement, Trial
-from eke.measure.stats import Estimate, estimate, typical
+from eke.measure.stats import Estimate, typical
 from eke.settings import Settings
-from eke.tune.judge import judge, judge_unfinished
+from eke.tune.choose import Chooser, Coverage
+from eke.tune.confirm import FINAL_PAIRS, Confirmation
+from eke.tune.costs import Costs
+from eke.tune.evidence import Evidence
+from eke.tune.guide import Guide, Objection
+from eke.tune.outcome import Ladder, Outcome, Pair, Step
 from eke.tune.space import Change
 
-FINAL_PAIRS = 4
-# A challenger's first turn is stopped at this multiple of the best turn, plus a second. Any later
-# turn is stopped only when it looks hung.
-_FIRST_PATIENCE, _LATER_PATIENCE = 1.4, 10
+__all__ = ["FINAL_PAIRS", "Bench", "Outcome", "Pair", "Past", "Search", "Step"]
 
-Pair = tuple[Measurement, Measurement]  # before and after, measured back to back
+CONFIRMING = "all accepted changes"  # ends the purpose of each trial in the last comparison
+_CONFIRMING_SHARE = 0.3  # of the budget, unless two pairs take more
+# A challenger's first turn is stopped at this multiple of the leader's, plus a second. Any later
+# turn is stopped only when it looks hung.
+_FIRST_PATIENCE, _LATER_PATIENCE = 1.6, 10
+
+# Takes settings, and whether they are about to be confirmed. None is a pass.
+Vet = Callable[[Settings, bool], Objection | None]
 
 
 class Bench(Protocol):
@@ -30,36 +42,12 @@ class Bench(Protocol):
 
 
 @dataclass(frozen=True)
-class Step:
-    change: Change
-    verdict: str  # a judge.Verdict, a Trial's status, "required" or "not confirmed"
-    pairs: tuple[Pair, ...] = ()
-    detail: str = ""
+class Past:
+    """A trial of an earlier sitting."""
 
-    @property
-    def accepted(self) -> bool:
-        return self.verdict in ("accepted", "required")
-
-    @property
-    def gain(self) -> Estimate | None:
-        return estimate(_gains(self.pairs)) if self.pairs else None
-
-    @property
-    def measurement(self) -> Measurement | None:
-        return typical([after for _, after in self.pairs]) if self.pairs else None
-
-
-@dataclass(frozen=True)
-class Outcome:
-    steps: tuple[Step, ...]  # every change considered, in order
-    settings: Settings
-    baseline: Measurement
-    best: Measurement
-    gain: Estimate | None  # from pairs of the baseline and the winner; None if they are the same
-
-
-def _gains(pairs: Iterable[Pair]) -> list[float]:
-    return [before.turn_seconds / after.turn_seconds for before, after in pairs]
+    trial: Trial
+    clock: float
+    patience: float | None = None
 
 
 class Search:
@@ -69,128 +57,194 @@ class Search:
         baseline: Settings,
         changes: Callable[[Settings], Iterable[Change]],
         on_step: Callable[[Step], None] = lambda step: None,
+        *,
+        guide: Guide | None = None,
+        vet: Vet = lambda settings, final: None,
+        earlier: Sequence[Sequence[Past]] = (),
+        quick: bool = False,
+        on_start: Callable[[Coverage], None] = lambda coverage: None,
+        on_lead: Callable[[Change, Estimate], None] = lambda change, gain: None,
     ) -> None:
-        self.bench, self.baseline, self.changes, self.on_step = bench, baseline, changes, on_step
-        self.best = baseline
+        self.bench, self.baseline, self.changes = bench, baseline, changes
+        self.on_step, self.on_start, self.on_lead = on_step, on_start, on_lead
+        self.guide, self.vet, self.earlier, self.quick = guide or Guide(), vet, earlier, quick
+        self.best = baseline  # the leader
         self.steps: list[Step] = []
-        self.taken: dict[Settings, list[Measurement]] = {}
-        self.overhead: float | None = None  # seconds to load, warm up and restore
-        self.last: Settings | None = None
-        self.spare: Trial | None = None  # the last trial, if no pair has used it
+        self.costs = Costs(self.guide)
+        self._clock = 0.0
+        self._vetted: set[Settings] = set()
+        self._vetting = 0.0  # the longest that it has taken
 
     def run(self) -> Outcome:
-        self.spare = first = self._trial(self.baseline, None, 0, "baseline")
-        if first.status == "out of time":
-            raise EkeError(
-                "The budget ran out before one baseline turn. Raise --budget or lower --depth."
-            )
-        if first.status != "ok":
-            raise EngineError(f"The baseline failed: {first.detail}")
-        while change := self._next_change():
-            step = self._duel(change)
-            if change.required and step.pairs and not step.accepted and step.verdict != "failed":
-                step = replace(step, verdict="required")
-            if step.accepted:
-                self.best = change.settings
-            self.steps.append(step)
+        """Ctrl-C after the baseline's turn gives an outcome that is marked as interrupted."""
+        self._budget = self.bench.remaining()
+        first = self._time_baseline()
+        try:
+            self._begin(first)
+            while not (outcome := self._search()):
+                self._lead()
+        except KeyboardInterrupt:
+            outcome = replace(self._outcome(self.best, "accepted"), interrupted=True)
+        self.steps = list(outcome.steps)
+        for step in self.steps:
             self.on_step(step)
-        return self._confirm()
+        return outcome
 
-    def _next_change(self) -> Change | None:
-        tried = {step.change.label for step in self.steps}
-        fresh = (c for c in self.changes(self.best) if c.label not in tried)
-        return next((c for c in fresh if c.settings != self.best), None)
+    def _time_baseline(self) -> Trial:
+        while not (taken := (trial := self._trial(self.baseline, None, 0, "baseline")).measurement):
+            if trial.status == "out of time":
+                why = "" if "budget" in trial.detail or not trial.detail else f": {trial.detail}"
+                raise EkeError(
+                    f"The budget ran out before one baseline turn{why}. "
+                    "Raise --budget or lower --depth."
+                )
+            if not (safer := self.guide.step_down(self.baseline, trial.out_of_memory)):
+                raise EngineError(f"The baseline failed: {trial.detail}")
+            self.baseline = self.best = safer
+        share = taken.t_tg / taken.wait_seconds
+        self.evidence = evidence = Evidence(self.baseline, self.changes, self.guide, share)
+        self.chooser = Chooser(evidence, self.costs, self.quick)
+        evidence.offers(self.baseline)
+        for sitting, trials in enumerate(self.earlier):
+            for past in trials:
+                if past.trial.measurement:
+                    evidence.offers(past.trial.settings)
+                if past.trial.measurement or past.trial.settings != self.baseline:
+                    evidence.add(past.trial, past.clock, sitting, past.patience)
+        self._add(trial, None)
+        return trial
 
-    def _duel(self, change: Change) -> Step:
-        pairs: list[Pair] = []
+    def _begin(self, first: Trial) -> None:
+        self._passes(self.baseline)
+        seconds = self.bench.remaining()
+        self.on_start(self.chooser.coverage(first.fill_seconds, first.turn_seconds, seconds))
+        for change in self.evidence.offers(self.baseline):
+            if change.required and self._try(change.settings, change.label, 0, strict=False):
+                self.evidence.required = set(self.evidence.belief.effects(change.settings))
+        self._lead()
+
+    def _search(self) -> Outcome | None:
+        """None if the winner fell out, so that another may take its place."""
         while True:
             reserve = self._reserve()
-            if self.bench.remaining() < self._pair_cost(self.best, change.settings) + reserve:
-                return Step(change, judge_unfinished(_gains(pairs)), tuple(pairs))
-            strict = not pairs and not change.required
-            pair = self._pair(self.best, change.settings, strict, reserve, change.label)
-            if isinstance(pair, Trial) and pair.status == "out of time":
-                return Step(change, judge_unfinished(_gains(pairs)), tuple(pairs))
-            if isinstance(pair, Trial):
-                whose = "" if pair.settings == change.settings else "its rival's turn: "
-                return Step(change, pair.status, tuple(pairs), whose + pair.detail)
-            pairs.append(pair)
-            if verdict := judge(_gains(pairs)):
-                return Step(change, verdict, tuple(pairs))
-
-    def _confirm(self) -> Outcome:
-        """Measures the winner against the baseline directly, since gains need not multiply."""
-        accepted = [step for step in self.steps if step.accepted]
-        pairs = list(accepted[0].pairs) if len(accepted) == 1 else []
-        crash = ""
-        while accepted and len(pairs) < FINAL_PAIRS:
-            if pairs and self.bench.remaining() < self._pair_cost(self.baseline, self.best):
+            seconds = self.bench.remaining() - reserve
+            choice = self.chooser.choose(self.best, self._clock, seconds)
+            if self.chooser.settled and (plain := self.evidence.simplest(self.best)) != self.best:
+                choice = self.chooser.choose(plain, self._clock, seconds)
+            if not choice:
                 break
-            pair = self._pair(self.baseline, self.best, False, 0, "all accepted changes")
-            if isinstance(pair, Trial):
-                if pair.status == "failed" and pair.settings == self.best:
-                    crash = pair.detail
-                break
-            pairs.append(pair)
-
-        gain = estimate(_gains(pairs)) if pairs else None
-        required = any(step.change.required for step in accepted)
-        if crash or (gain and gain.value <= 1 and not required):
-            self.best, pairs, gain = self.baseline, [], None
-            self.steps = [
-                replace(step, verdict="not confirmed", detail=crash) if step.accepted else step
-                for step in self.steps
-            ]
-        before = [pair[0] for pair in pairs] or self.taken[self.baseline]
-        after = [pair[1] for pair in pairs] or self.taken[self.best]
-        return Outcome(tuple(self.steps), self.best, typical(before), typical(after), gain)
-
-    def _pair(
-        self, old: Settings, new: Settings, strict: bool, reserve: float, purpose: str
-    ) -> Pair | Trial:
-        """The pair, or the trial that spoiled it.
-
-        The old goes first if it ran last. That saves a load, and the order AB BA cancels a drift.
-        """
-        done: dict[Settings, Measurement] = {}
-        for settings in (old, new) if self.last == old else (new, old):
-            if self.spare and self.spare.settings == settings:
-                trial = self.spare
-            else:
-                side = "with" if settings == new else "without"
-                latest = self.taken[old][-1].turn_seconds
-                patience = _LATER_PATIENCE * max(latest, self._turn(settings)) + 30
-                if strict and settings == new:
-                    patience = _FIRST_PATIENCE * max(latest, self._turn(old)) + 1
-                trial = self._trial(settings, patience, reserve, f"{side} {purpose}")
-            self.spare = None
-            if not trial.measurement:
-                return trial
-            done[settings] = trial.measurement
-        return done[old], done[new]
+            self._try(*choice, reserve)
+            self._lead()
+        winner = self._winner()
+        if winner == self.baseline:
+            return self._outcome(winner, "accepted")
+        if not self._passes(winner, final=True):
+            return None
+        self.best = winner
+        confirmation = Confirmation(self.evidence, self.costs, winner, self.quick)
+        confirmation.run(self._fresh_turn, self.bench.remaining)
+        return self._judged(confirmation) if self.evidence.may_win(winner) else None
 
     def _trial(
         self, settings: Settings, patience: float | None, reserve: float, purpose: str
     ) -> Trial:
         before = self.bench.remaining()
         trial = self.bench.trial(settings, patience, reserve, purpose)
-        if trial.measurement:
-            if settings != self.last and settings in self.taken:
-                extra = before - self.bench.remaining() - trial.turn_seconds
-                self.overhead = min(extra, self.overhead or extra)
-            self.taken.setdefault(settings, []).append(trial.measurement)
-        self.last = settings
+        self._clock = self._budget - self.bench.remaining()
+        self.costs.learn(trial, before - self.bench.remaining())
         return trial
 
-    def _turn(self, settings: Settings) -> float:
-        return typical(self.taken.get(settings) or self.taken[self.best]).turn_seconds
+    def _add(self, trial: Trial, patience: float | None) -> None:
+        self.evidence.add(trial, self._clock, len(self.earlier), patience)
 
-    def _pair_cost(self, old: Settings, new: Settings) -> float:
-        if self.spare:  # half is done, and the challenger may be quick enough for any time left
-            return 0
-        return 1.05 * (self._turn(old) + self._turn(new)) + (self.overhead or 0)
+    def _try(self, settings: Settings, purpose: str, reserve: float, strict: bool = True) -> bool:
+        evidence, patience = self.evidence, self._hung(settings)
+        if strict and settings not in evidence.taken and evidence.may_win(self.best):
+            patience = _FIRST_PATIENCE * evidence.wait(self.best) + 1
+        trial = self._trial(settings, patience, reserve, purpose)
+        if trial.status == "out of time" and settings not in evidence.taken:
+            evidence.object(settings, Objection("out of time", trial.detail))
+        self._add(trial, patience)
+        return trial.status == "ok"
+
+    def _fresh_turn(self, settings: Settings) -> Measurement | None:
+        side = "without" if settings == self.baseline else "with"
+        trial = self._trial(settings, self._hung(settings), 0, f"{side} {CONFIRMING}")
+        if not trial.measurement and settings != self.baseline:
+            self._add(trial, None)
+        return trial.measurement
+
+    def _hung(self, settings: Settings) -> float:
+        return _LATER_PATIENCE * max(map(self.evidence.wait, (settings, self.best))) + 30
+
+    def _lead(self) -> None:
+        """Makes the best candidate that passes the vet the leader."""
+        evidence, before = self.evidence, self.best
+        passing = (s for s in evidence.ranking() if evidence.may_win(s) and self._passes(s))
+        self.best = next(passing, self.baseline)
+        if self.best not in (before, self.baseline) and self.best in evidence.origin:
+            gain = evidence.belief.gain(self.baseline, self.best)
+            self.on_lead(evidence.origin[self.best][1], gain)
+
+    def _passes(self, settings: Settings, final: bool = False) -> bool:
+        if settings in self._vetted and not final:
+            return True
+        before = self.bench.remaining()
+        objection = self.vet(settings, final)
+        self._vetting = max(self._vetting, before - self.bench.remaining())
+        if objection:
+            self.evidence.object(settings, objection)
+        else:
+            self._vetted.add(settings)
+        return not objection
 
     def _reserve(self) -> float:
-        """Time for the last comparison. After one accepted change, that change's duel can serve."""
-        accepted = sum(step.accepted for step in self.steps)
-        return min(accepted, 2) * self._pair_cost(self.baseline, self.best)
+        """Time for the confirmation, and for a vet before it."""
+        if self.best == self.baseline:
+            return 0
+        needs = Confirmation(self.evidence, self.costs, self.best, self.quick)
+        wanted = min(needs.wanted * needs.price, _CONFIRMING_SHARE * self._budget)
+        return max(2 * needs.price, wanted) + self.costs.load + self._vetting
+
+    def _winner(self) -> Settings:
+        evidence, winner = self.evidence, self.evidence.simplest(self.best)
+        if winner == self.baseline:  # unless the search was cut short, and fresh pairs may yet tell
+            return winner if self.chooser.settled else self.best
+        if winner not in evidence.taken:
+            self._try(winner, "the leader, simplified", 0, strict=False)
+        return winner if winner in evidence.taken and self._passes(winner) else self.best
+
+    def _judged(self, confirmation: Confirmation) -> Outcome:
+        """A winner that is not ahead stays all the same if the baseline may not win."""
+        winner = confirmation.winner
+        if not confirmation.confirmed and self.evidence.may_win(self.baseline):
+            outcome = self._outcome(winner, "not confirmed", confirmation.shortfall)
+            settled = outcome.settled and len(confirmation.pairs) >= FINAL_PAIRS
+            return replace(outcome, settings=self.baseline, best=outcome.baseline, settled=settled)
+        if not confirmation.pairs:
+            return self._outcome(winner, "accepted")
+        before, after = (typical(side) for side in zip(*confirmation.pairs, strict=True))
+        outcome = self._outcome(winner, "accepted", baseline=before)
+        return replace(outcome, best=after, gain=confirmation.gain)
+
+    def _outcome(
+        self, top: Settings, verdict: str, detail: str = "", baseline: Measurement | None = None
+    ) -> Outcome:
+        evidence, settled = self.evidence, self.chooser.settled
+        baseline = baseline or typical(evidence.taken[self.baseline])
+        ladder, objection = Ladder(evidence, baseline), evidence.objection(top)
+        steps = list(ladder.rungs(top, verdict, detail))
+        for step in ladder.others(top, settled):
+            if all(step.change.label != listed.change.label for listed in steps):
+                steps.append(step)
+        return Outcome(
+            tuple(steps),
+            top,
+            baseline,
+            baseline if top == self.baseline else ladder.fitted(top),
+            None,
+            self.baseline,
+            settled=settled,
+            objection=f"{objection.verdict}: {objection.detail}" if objection else None,
+            drift=max(evidence.belief.paces()),
+        )

@@ -1,19 +1,37 @@
-"""Which changes are worth measuring, and in what order. Rules of thumb decide nothing else."""
+"""The changes that any machine has: attention, cache types, threads and batch sizes.
+
+Their expected gains are rules of thumb. They order the first trials, and measurements replace them.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from eke.settings import DEFAULT_BATCH, DEFAULT_UBATCH, Settings
 
 _UBATCH_RANGE = (64, 4096)
+# K and V, each after the pair that it is most like.
+_CACHES = {
+    ("q8_0", "q8_0"): None,
+    ("q8_0", None): None,
+    ("q8_0", "q4_0"): ("q8_0", "q8_0"),
+    ("q4_0", "q4_0"): ("q8_0", "q4_0"),
+    (None, None): None,
+}
 
 
 @dataclass(frozen=True)
 class Change:
-    label: str  # unique within a run
+    label: str
     settings: Settings  # with the change made
     lossy: bool = False
     required: bool = False  # the user asked for it, so it stays even if it is no faster
+    # Before any trial: the logarithm of its gain, give or take the spread, in the phase that it
+    # acts on. The gain is over `near`, or else over the baseline's value of what it changes.
+    expected: float = 0
+    spread: float = 0.15
+    phase: Literal["prefill", "decode", "both"] = "both"
+    near: Settings | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,75 +45,151 @@ class Space:
     cores: int
     threads: int
     prompt: int
+    kv_heads: int = 0  # the kernel can split by head if they divide by the threads
+    cpu_works: bool = True  # False with the whole model on GPUs
 
     def changes(self, best: Settings) -> Iterator[Change]:
-        """Each differs from `best` in one respect. The largest expected gains come first."""
-        if self.default_threads > self.threads and not self.fixed & {"threads", "threads_batch"}:
-            quota = replace(best, threads=self.cores)
-            yield Change(f"{self.cores} threads, as the quota allows", quota)
-        if self.kernel:
-            with_kernel = replace(best, attention="eke", flash_attn="on")
-            yield Change("eke's attention kernel", with_kernel, required=self.kernel_required)
-        # On the kernel, turning flash attention off is the least likely gain; otherwise the most.
-        if best.attention != "eke":
-            yield from self._flash(best)
-        yield from self._cache(best)
-        yield from self._threads(best)
-        yield from self._ubatch(best)
-        if best.attention == "eke" and not self.kernel_required:
-            yield from self._flash(best)
+        """Each differs from `best` in one respect, and some go back to the default."""
+        kinds = (self._quota, self._attention, self._cache, self._threads, self._batches)
+        return (change for kind in kinds for change in kind(best) if change.settings != best)
+
+    def _quota(self, best: Settings) -> Iterator[Change]:
+        over = min(best.threads or self.default_threads, self.default_threads) > self.threads
+        if over and not self.fixed & {"threads", "threads_batch"}:
+            quota = replace(best, threads=self.cores, threads_batch=self.cores)
+            label = f"{_threads(self.cores)}, as the quota allows"
+            yield Change(label, quota, expected=1, spread=0.6)
 
     def _flash_is_on(self, best: Settings) -> bool:
+        if best.attention == "eke":
+            return True
         return best.flash_attn == "on" if best.flash_attn else self.flash_by_default
 
-    def _flash(self, best: Settings) -> Iterator[Change]:
+    def _with_flash(self, best: Settings, on: bool) -> Settings:
+        """The engine's own choice is left to it."""
+        if "flash_attn" in self.fixed:
+            return best
+        explicit: Literal["on", "off"] = "on" if on else "off"
+        return replace(best, flash_attn=None if on == self.flash_by_default else explicit)
+
+    def _attention(self, best: Settings) -> Iterator[Change]:
+        split = best.fa_head_split if "fa_head_split" in self.fixed else None
+        stock = replace(best, attention="stock", fa_head_split=split)
+        if best.attention != "eke" and self.kernel:
+            ours = replace(self._with_flash(best, True), attention="eke")
+            required = self.kernel_required
+            yield Change("eke's attention kernel", ours, False, required, expected=0.4, spread=0.4)
+        if best.attention == "eke":
+            yield from self._partition(best)
+            if self.kernel_required:
+                return
+            yield Change("stock attention", stock)
         if "flash_attn" in self.fixed:
             return
         if not self._flash_is_on(best):
-            if not self.flash_by_default:
-                yield Change("flash attention on", replace(best, flash_attn="on"))
+            yield Change("flash attention on", self._with_flash(best, True), spread=0.25)
         elif not best.quantised_v:
-            if best.attention == "eke" or self.flash_by_default:
-                off = replace(best, flash_attn="off", attention="stock")
-                yield Change("flash attention off", off)
-        elif "cache_v" not in self.fixed:
-            off = replace(best, flash_attn="off", attention="stock", cache_k=None, cache_v=None)
-            yield Change("flash attention off, which needs the f16 cache", off)
+            yield Change("flash attention off", self._with_flash(stock, False), spread=0.25)
+        elif not self.fixed & {"cache_k", "cache_v"}:
+            off = self._with_flash(replace(stock, cache_v=None), False)
+            yield Change("flash attention off, which needs an f16 V cache", off, spread=0.25)
+
+    def _partition(self, best: Settings) -> Iterator[Change]:
+        threads = best.threads_batch or best.threads or self.default_threads
+        applies = threads > 1 and self.kv_heads and self.kv_heads % threads == 0
+        if "fa_head_split" in self.fixed:
+            return
+        if best.fa_head_split is not None:
+            yield Change("the kernel's split by head", replace(best, fa_head_split=None))
+        elif applies:
+            by_token = replace(best, fa_head_split=False)
+            label = "the kernel's split by token"
+            yield Change(label, by_token, expected=-0.02, spread=0.06, phase="prefill")
 
     def _cache(self, best: Settings) -> Iterator[Change]:
-        # K and V together: on many GPU builds a mix silently moves attention to the CPU.
-        free = not self.fixed & {"cache_k", "cache_v"}
-        if free and "q8_0" in self.cache_types and self._flash_is_on(best):
-            yield Change("q8_0 cache", replace(best, cache_k="q8_0", cache_v="q8_0"), lossy=True)
+        if self.fixed & {"cache_k", "cache_v"}:
+            return
+        flash = self._flash_is_on(best)
+        for (k, v), near in _CACHES.items():
+            # Only K can be quantised without flash attention; with it, K alone is no better.
+            if {k, v} - {None} <= set(self.cache_types) and (not k or bool(v) == flash):
+                yield Change(
+                    f"{k or 'f16'} cache" if k == v else f"K in {k} and V in {v or 'f16'}",
+                    replace(best, cache_k=k, cache_v=v),
+                    lossy=bool(k),
+                    expected=-0.06 if near else 0,  # and they are likelier to drift too far
+                    spread=0.07 if near else 0.18,
+                    near=near and replace(best, cache_k=near[0], cache_v=near[1]),
+                )
 
     def _threads(self, best: Settings) -> Iterator[Change]:
-        if "threads" in self.fixed:  # which also sets the prefill's, unless that is given
+        if "threads" in self.fixed or not self.cpu_works:  # -t also sets the prefill's
             return
-        decode = best.threads or self.default_threads
-        prefill = best.threads_batch or decode
+        default, cores = self.default_threads, self.cores
+        prefill = best.threads_batch or best.threads or default
         # Prefill is bound by arithmetic and may gain from SMT; decode by memory, and may want less.
-        for count in dict.fromkeys((self.threads, self.cores)):
+        for count in dict.fromkeys((self.threads, cores)):
             if count != prefill and "threads_batch" not in self.fixed:
-                yield Change(f"{_threads(count)} for prefill", replace(best, threads_batch=count))
-        for count in dict.fromkeys((self.cores, self.cores - 1, self.cores // 2, self.threads)):
-            if count > 0 and count not in (decode, self.default_threads):
-                changed = replace(best, threads=count, threads_batch=prefill)
-                yield Change(f"{_threads(count)} for decode", changed)
+                changed = replace(best, threads_batch=None if count == default else count)
+                if best.threads:
+                    changed = replace(best, threads_batch=count)
+                yield Change(
+                    f"{_threads(count)} for prefill", changed, spread=0.12, phase="prefill"
+                )
 
-    def _ubatch(self, best: Settings) -> Iterator[Change]:
-        """Walks away from the default for as long as that keeps winning."""
-        if "ubatch" in self.fixed:
-            return
+        def decoding(count: int) -> Settings:
+            if count == default and "threads_batch" not in self.fixed:
+                return replace(
+                    best, threads=None, threads_batch=None if prefill == count else prefill
+                )
+            return replace(best, threads=None if count == default else count, threads_batch=prefill)
+
+        near = default
+        for count in dict.fromkeys((self.threads, cores, cores - 1, cores * 2 // 3, cores // 2)):
+            if count > 0 and count != (best.threads or default):
+                yield Change(
+                    f"{_threads(count)} for decode",
+                    decoding(count),
+                    expected=-0.03 if count > 1 else -0.2,
+                    spread=0.1,
+                    phase="decode",
+                    near=decoding(near) if count < cores else None,
+                )
+            near = count
+
+    def _batches(self, best: Settings) -> Iterator[Change]:
+        free_batch = "batch" not in self.fixed
         batch = best.batch or DEFAULT_BATCH
-        start = min(DEFAULT_UBATCH, batch)
-        now, (low, high) = best.ubatch or start, _UBATCH_RANGE
-        if start <= now < self.prompt and now * 2 <= min(batch, high):
-            yield Change(f"ubatch {now * 2}", replace(best, ubatch=now * 2))
-        smaller = now // 2
-        while smaller >= self.prompt:  # any ubatch that holds the prompt does the same work
-            smaller //= 2
-        if now <= start and smaller >= low:
-            yield Change(f"ubatch {smaller}", replace(best, ubatch=smaller))
+        start = DEFAULT_UBATCH if free_batch else min(DEFAULT_UBATCH, batch)
+
+        def with_ubatch(size: int) -> Settings:
+            grown = size if free_batch and size > batch else best.batch
+            return replace(best, ubatch=None if size == start else size, batch=grown)
+
+        if "ubatch" not in self.fixed:
+            yield Change(f"ubatch {start}", with_ubatch(start))
+            for size, near in self._ubatches(start, _UBATCH_RANGE[1] if free_batch else batch):
+                changed, beside = with_ubatch(size), with_ubatch(near)
+                gain = 0.03 if size > start else -0.03
+                yield Change(f"ubatch {size}", changed, False, False, gain, 0.12, "prefill", beside)
+        # A batch is how much of a prompt the server hands over at once.
+        ubatch = best.ubatch or start
+        for size in (ubatch, DEFAULT_BATCH, 4 * DEFAULT_BATCH) if free_batch else ():
+            if size >= ubatch and min(size, self.prompt) != min(batch, self.prompt):
+                changed = replace(best, batch=None if size == DEFAULT_BATCH else size)
+                yield Change(f"batch {size}", changed, spread=0.04, phase="prefill")
+
+    def _ubatches(self, start: int, most: int) -> Iterator[tuple[int, int]]:
+        """Each size, and its neighbour on the way from `start`."""
+        size = start
+        while size < self.prompt and size * 2 <= min(most, _UBATCH_RANGE[1]):
+            yield size * 2, size
+            size *= 2
+        size = near = start
+        while (size := size // 2) >= _UBATCH_RANGE[0]:
+            if size < self.prompt:  # any ubatch that holds the prompt does the same work
+                yield size, near
+                near = size
 
 
 def _threads(count: int) -> str:

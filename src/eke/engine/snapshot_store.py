@@ -1,0 +1,138 @@
+"""Saved caches that outlive their server. A damaged or foreign one never reaches the engine.
+
+llama.cpp checks little: a short file can abort it, and zeroed bytes or another model's state give
+wrong output without an error. So each file has a manifest, which is checked before every restore.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import uuid
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from eke.engine import logs, snapshots
+from eke.engine.passed import absorb, read_passed
+from eke.engine.server import TIME_LIMIT, Refused, Server
+from eke.engine.speculation import has_draft_cache
+from eke.engine.words import lasting_words
+from eke.files import replacing
+
+VERSION = 1
+MAX_BYTES = 32 << 30
+_SPARE_DISK = 1 << 30
+
+
+def layout(server: Server) -> str | None:
+    """All that decides what a saved state's bytes mean. None if a file would leave some out."""
+    settings = absorb(server.settings)
+    passed, draft = read_passed(settings), None
+    if has_draft_cache(settings):
+        if not server.engine.support.habits.saves_draft:
+            return None
+        draft = [passed.mtp, passed.draft_cache, passed.draft and _stamp(str(passed.draft))]
+    facts = [
+        server.engine.identity,
+        server.model.identity,
+        settings.cache_k or "f16",
+        settings.cache_v or "f16",
+        logs.flash_attention_on(server.process.log()),  # only the engine knows what "auto" became
+        settings.streams,
+        settings.swa_full,
+        [[_stamp(part) for part in word.split(",")] for word in lasting_words(settings)],
+        draft,
+    ]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def _stamp(word: str) -> str:
+    """A word that names a file, such as an adapter, stands for what that file holds now."""
+    for name in (word, word.rpartition(":")[0]):  # as in FILE:SCALE
+        with contextlib.suppress(OSError, ValueError):
+            if Path(name).is_file():
+                return f"{word} {Path(name).stat().st_size} {Path(name).stat().st_mtime_ns}"
+    return word
+
+
+class SnapshotStore:
+    """`folder` must be the `snapshots` of each server. Past `max_bytes` the least used files go."""
+
+    def __init__(self, folder: Path, max_bytes: int = MAX_BYTES) -> None:
+        self.folder, self.max_bytes = folder, max_bytes
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o700)
+
+    def save(self, server: Server, tokens: Sequence[int], limit: float = TIME_LIMIT) -> bool:
+        """Keeps slot 0, which must hold just `tokens`. A full disk costs only the snapshot."""
+        if not (name := _name(server, tokens)):
+            return False
+        partial = self.folder / f"{uuid.uuid4().hex}.partial"
+        try:
+            reply = server.post("/slots/0?action=save", {"filename": partial.name}, limit)
+            size = partial.stat().st_size
+            whole = (reply["n_saved"], reply["n_written"]) == (len(tokens), size)
+            if not whole or not self._make_room(size):
+                return False
+            manifest = _manifest(name, partial)
+            partial.chmod(0o600)
+            partial.replace(self.folder / f"{name}.state")
+            with replacing(self.folder / f"{name}.json") as file:
+                file.write_text(json.dumps(manifest), encoding="utf-8")
+        except (Refused, OSError):
+            return False
+        finally:
+            partial.unlink(missing_ok=True)
+        return True
+
+    def restore(self, server: Server, tokens: Sequence[int], limit: float = TIME_LIMIT) -> bool:
+        """Puts `tokens` into slot 0 if a sound snapshot has them. One that is not is removed.
+
+        Follow it only with a longer prompt, and judge the reuse by that reply's counts.
+        """
+        if not (name := _name(server, tokens)):
+            return False
+        state, manifest = self.folder / f"{name}.state", self.folder / f"{name}.json"
+        with contextlib.suppress(OSError, ValueError, Refused):
+            if json.loads(manifest.read_bytes()) == _manifest(name, state):
+                snapshots.restore(server, state.name, tokens[0], limit)
+                os.utime(state)
+                return True
+        _remove(state)
+        return False
+
+    def _make_room(self, size: int) -> bool:
+        """For a file that is on the disk already."""
+        if size > self.max_bytes:
+            return False
+        kept = sorted(self.folder.glob("*.state"), key=lambda path: path.stat().st_mtime_ns)
+
+        def crowded() -> bool:
+            over = size + sum(path.stat().st_size for path in kept) > self.max_bytes
+            return over or shutil.disk_usage(self.folder).free < _SPARE_DISK
+
+        while kept and crowded():
+            _remove(kept.pop(0))
+        return not crowded()
+
+
+def _name(server: Server, tokens: Sequence[int]) -> str | None:
+    if not tokens or not (its := layout(server)):
+        return None
+    return hashlib.sha256(json.dumps([its, list(tokens)]).encode()).hexdigest()[:40]
+
+
+def _manifest(name: str, state: Path) -> dict[str, object]:
+    checksum = 0
+    with state.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+        return {"version": VERSION, "key": name, "bytes": file.tell(), "crc32": checksum}
+
+
+def _remove(state: Path) -> None:
+    for path in (state.with_suffix(".json"), state):
+        with contextlib.suppress(OSError):
+            path.unlink()

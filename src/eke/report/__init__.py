@@ -1,0 +1,7 @@
+"""Results to share: comparisons, pages and charts."""
+
+from eke.report.comparison import Comparison, compare
+from eke.report.curves import Curve
+from eke.report.sources import open_curves
+
+__all__ = ["Comparison", "Curve", "compare", "open_curves"]

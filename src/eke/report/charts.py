@@ -1,0 +1,152 @@
+"""A result's charts, as PNG or SVG."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+from eke.errors import BadInput
+from eke.files import replacing
+from eke.report import summary
+from eke.report.curves import PHASES, Curve
+from eke.report.readings import Reading
+
+_WIDTH = 9
+_ORANGE, _GREY, _BLUE, _GREEN, _PALE = "#D55E00", "#666666", "#0072B2", "#009E73", "#DDDDDD"
+_STYLE: Any = {
+    "text.parse_math": False,  # names are text, whatever dollar signs they hold
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 11,
+    "axes.axisbelow": True,
+    "legend.frameon": False,
+    "svg.hashsalt": "eke",
+    "svg.fonttype": "none",
+    "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
+}
+
+
+def check_suffix(path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".svg"):
+        raise BadInput(f"eke draws PNG or SVG, and {path.name} is neither. End it in .png or .svg.")
+
+
+@contextlib.contextmanager
+def _figure(height: float) -> Iterator[Figure]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # of glyphs that the font lacks
+        yield Figure(figsize=(_WIDTH, height), layout="constrained", facecolor="white")
+
+
+def _svg(figure: Figure) -> bytes:
+    figure.savefig(data := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+    return data.getvalue()
+
+
+def write_plot(path: Path, curves: Sequence[Curve], result: summary.Result | None = None) -> None:
+    """Speed against depth, under the ladder if `result` is a tuning run's."""
+    check_suffix(path)
+    heights = [_ladder_height(result), 3.4] if result and result.get("steps") else [3.4]
+    with _figure(sum(heights)) as figure, replacing(path) as partial:
+        *upper, lower = figure.subfigures(len(heights), squeeze=False, height_ratios=heights).flat
+        if upper and result:
+            _ladder(upper[0].subplots(), result)
+        _depths(lower, curves)
+        figure.savefig(partial, format=path.suffix[1:].lower(), dpi=150)
+
+
+def ladder(result: summary.Result) -> bytes:
+    with _figure(_ladder_height(result)) as figure:
+        _ladder(figure.subplots(), result)
+        return _svg(figure)
+
+
+def depths(curves: Sequence[Curve]) -> bytes:
+    with _figure(3.4) as figure:
+        _depths(figure, curves)
+        return _svg(figure)
+
+
+def memory(rooms: Sequence[summary.Result]) -> bytes:
+    with _figure(1.2 + 0.45 * len(rooms)) as figure:
+        axes, left = figure.subplots(), np.zeros(len(rooms))
+        gib = {key: np.array([room[f"{key}_bytes"] for room in rooms]) / 2**30 for key in _HELD}
+        free = np.array([max(0, room["free_bytes"]) for room in rooms]) / 2**30
+        rest = np.array([room["total_bytes"] for room in rooms]) / 2**30 - free - sum(gib.values())
+        parts = gib | {"the rest, and other programs": np.maximum(rest, 0), "free when full": free}
+        for (name, sizes), colour in zip(
+            parts.items(), (_BLUE, _ORANGE, _GREEN, _GREY, _PALE), strict=True
+        ):
+            axes.barh(range(len(rooms)), sizes, 0.6, left, color=colour, label=name)
+            left = left + sizes
+        axes.set_yticks(range(len(rooms)), [_short(room["name"]) for room in rooms])
+        axes.set(xlabel="GiB")
+        axes.invert_yaxis()
+        figure.legend(loc="outside upper center", ncols=5)
+        return _svg(figure)
+
+
+_HELD = ("weights", "cache", "compute")
+
+
+def readings(seen: Sequence[Reading]) -> bytes:
+    """A small chart for each, against the minutes into the run."""
+    rows = -(-len(seen) // 2)
+    with _figure(0.2 + 1.9 * rows) as figure:
+        for index, reading in enumerate(seen):
+            axes = figure.add_subplot(rows, 2, index + 1)
+            axes.plot(*zip(*reading.values, strict=True), "o", color=_BLUE, markersize=3)
+            axes.set(title=_short(reading.title), xlabel="minutes")
+            axes.set_ylim(0, 1.15 * max(value for _, value in reading.values) or 1)
+            axes.grid(alpha=0.3)
+        return _svg(figure)
+
+
+def _short(name: str) -> str:
+    name = "".join(char if char.isprintable() else "?" for char in name)
+    return name if len(name) <= 48 else f"{name[:20]}…{name[-27:]}"
+
+
+def _ladder_height(result: summary.Result) -> float:
+    return 1.5 + 0.42 * len(result["steps"])
+
+
+def _ladder(axes: Any, result: summary.Result) -> None:
+    rungs = [{**result["baseline"], "change": "baseline"}, *result["steps"]]
+    decode = np.array([result["workload"]["generate"] / rung["speed_tg"] for rung in rungs])
+    waits, places = np.array([summary.wait(rung) for rung in rungs]), range(len(rungs))
+    axes.barh(places, waits - decode, 0.6, color=_BLUE, label="to the first token")
+    bars = axes.barh(places, decode, 0.6, waits - decode, color=_ORANGE, label="decoding")
+    axes.bar_label(bars, [f"{wait:.3g} s" for wait in waits], padding=4)
+    axes.set_yticks(places, [_short(rung["change"]) for rung in rungs])
+    axes.set(xlabel="seconds that a reply takes", xlim=(0, 1.12 * waits.max()))
+    axes.invert_yaxis()
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
+
+
+def _depths(figure: Any, curves: Sequence[Curve]) -> None:
+    """Dots are measured. The lines between them take a token's time to grow linearly."""
+    for phase, axes in zip(PHASES, figure.subplots(1, 2), strict=True):
+        for curve, colour in zip(curves, (_ORANGE, _GREY, _BLUE, _GREEN), strict=False):
+            if measured := curve.depths(phase):
+                between = sorted(
+                    {*measured, *np.linspace(measured[0], measured[-1], 40, dtype=int)}
+                )
+                line = [curve.at(phase, int(depth))[0].speed for depth in between]
+                marked = [between.index(depth) for depth in measured]
+                name = f" {_short(curve.name)}"  # a leading underscore would hide it
+                axes.plot(
+                    between, line, "o-", color=colour, markevery=marked, markersize=4, label=name
+                )
+        axes.set(title=f"{phase}, tokens a second", xlabel="tokens in the cache")
+        axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
+        axes.grid(alpha=0.3)
+        if axes.lines:
+            axes.legend(loc="lower left", fontsize=9)

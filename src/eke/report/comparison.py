@@ -1,0 +1,104 @@
+"""Two curves side by side, with their ratio at each depth."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+from eke.errors import BadInput
+from eke.findings import Finding
+from eke.report.curves import PHASES, Curve, Phase, Point
+
+MAX_DEPTHS = 1024
+
+
+@dataclass(frozen=True)
+class Match:
+    a: Point
+    b: Point
+
+    @property
+    def ratio(self) -> float:
+        """A's speed over B's."""
+        return self.a.speed / self.b.speed
+
+    @property
+    def faster(self) -> tuple[str, float]:
+        return ("A", self.ratio) if self.ratio >= 1 else ("B", 1 / self.ratio)
+
+
+@dataclass(frozen=True)
+class Line:
+    depth: int
+    prefill: Match | None
+    decode: Match | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    a: Curve
+    b: Curve
+    lines: tuple[Line, ...]
+    findings: tuple[Finding, ...]
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "version": 1,
+            "a": {"name": self.a.name, "origin": self.a.origin},
+            "b": {"name": self.b.name, "origin": self.b.origin},
+            "rows": [
+                {"n_kv": line.depth, "prefill": _plain(line.prefill), "decode": _plain(line.decode)}
+                for line in self.lines
+            ],
+            "findings": [vars(finding) for finding in self.findings],
+        }
+
+
+def _plain(match: Match | None) -> dict[str, Any] | None:
+    if match is None:
+        return None
+    return {
+        "a": match.a.speed,
+        "b": match.b.speed,
+        "ratio": match.ratio,
+        "faster": match.faster[0],
+        "by": match.faster[1],
+        "tokens": [match.a.tokens, match.b.tokens],
+        "interpolated": match.a.interpolated or match.b.interpolated,
+    }
+
+
+def compare(a: Curve, b: Curve) -> Comparison:
+    """At every depth of either that lies within the other's range."""
+    depths = sorted({point.depth for point in (*a.points, *b.points)})
+    if len(depths) > MAX_DEPTHS:
+        raise BadInput(f"These have {len(depths)} depths. Compare up to {MAX_DEPTHS}.")
+    lines = tuple(
+        Line(depth, *matches)
+        for depth in depths
+        for matches in itertools.zip_longest(*(_matches(a, b, phase, depth) for phase in PHASES))
+    )
+    if not lines:
+        raise BadInput(
+            f"{_reach(a)} and {_reach(b)} have no test at a depth in common. Measure both at one."
+        )
+    findings = []
+    sizes = {(m.a.tokens, m.b.tokens) for line in lines if (m := line.prefill)}
+    if unlike := sorted((x, y) for x, y in sizes if x and y and x != y):
+        evidence = "A prefilled {} tokens at a time and B {}, which changes the speed.".format(
+            *unlike[0]
+        )
+        findings.append(Finding("unlike-prompts", "info", evidence, ""))
+    return Comparison(a, b, lines, tuple(findings))
+
+
+def _matches(a: Curve, b: Curve, phase: Phase, depth: int) -> list[Match]:
+    """Tests of the same size, or else the two that are nearest in size."""
+    pairs = [Match(x, y) for x in a.at(phase, depth)[:64] for y in b.at(phase, depth)[:64]]
+    pairs = [pair for pair in pairs if not (pair.a.interpolated and pair.b.interpolated)]
+    nearest = sorted(pairs, key=lambda m: abs((m.a.tokens or 0) - (m.b.tokens or 0)))
+    return [pair for pair in pairs if pair.a.tokens == pair.b.tokens] or nearest[:1]
+
+
+def _reach(curve: Curve) -> str:
+    depths = [point.depth for point in curve.points] or [0]
+    return f"{curve.name} (depth {min(depths)} to {max(depths)})"

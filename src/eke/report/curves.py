@@ -1,0 +1,69 @@
+"""Speed against depth for one configuration, and how eke's own results give it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Phase = Literal["prefill", "decode"]
+PHASES: tuple[Phase, ...] = ("prefill", "decode")
+
+
+@dataclass(frozen=True)
+class Point:
+    phase: Phase
+    depth: int
+    tokens: int | None  # how many were timed
+    speed: float
+    interpolated: bool = False
+
+
+@dataclass(frozen=True)
+class Curve:
+    name: str
+    points: tuple[Point, ...]
+    origin: str = "reported"  # or "measured here"
+
+    def depths(self, phase: Phase) -> list[int]:
+        return sorted({point.depth for point in self.points if point.phase == phase})
+
+    def at(self, phase: Phase, depth: int) -> list[Point]:
+        """One for each size that was timed. Between two depths, a token's time grows linearly."""
+        mine = [point for point in self.points if point.phase == phase]
+        if exact := [point for point in mine if point.depth == depth]:
+            return exact
+        low = max((p for p in mine if p.depth < depth), key=lambda p: p.depth, default=None)
+        above = [p for p in mine if p.depth > depth]
+        if low is None or not above:
+            return []
+        high = min(above, key=lambda p: (p.depth, p.tokens != low.tokens))
+        share = (depth - low.depth) / (high.depth - low.depth)
+        speed = 1 / ((1 - share) / low.speed + share / high.speed)
+        return [Point(phase, depth, low.tokens, speed, interpolated=True)]
+
+
+def of_tuning(result: Mapping[str, Any], name: str) -> list[Curve]:
+    """The winner's, then the baseline's."""
+    turn, curves = result["workload"], []
+    for key, label in (("best", "winner"), ("baseline", "baseline")):
+        side = result[key]
+        points = [
+            Point(phase, depth, tokens, float(side[figure]))
+            for phase, depth, tokens, figure in (
+                (PHASES[0], 0, None, "empty_pp"),
+                (PHASES[1], 0, None, "empty_tg"),
+                (PHASES[0], int(turn["depth"]), int(turn["prompt"]), "speed_pp"),
+                (PHASES[1], int(turn["depth"]), int(turn["generate"]), "speed_tg"),
+            )
+            if side.get(figure)
+        ]
+        curves.append(Curve(f"{name} {label}".strip(), tuple(points), "measured here"))
+    return curves
+
+
+def of_sweep(result: Mapping[str, Any], name: str) -> Curve:
+    points = (
+        Point(phase, row["n_kv"], row[size], row[f"speed_{size}"])
+        for row in result["rows"]
+        for phase, size in zip(PHASES, ("pp", "tg"), strict=True)
+    )
+    return Curve(name, tuple(points), "measured here")

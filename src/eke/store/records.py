@@ -1,0 +1,112 @@
+"""What the history gives back, and its values as the JSON of their columns."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from eke.hardware.telemetry import State
+from eke.measure import Measurement, Trial, Workload
+from eke.settings import Settings
+from eke.store.staleness import Stamp
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The last winner for one model on one machine."""
+
+    run: int
+    settings: Settings
+    measurement: Measurement
+    engine_path: Path
+    engine_identity: str
+    stale: tuple[str, ...] = ()  # which of "engine" and "driver" have changed since
+
+
+@dataclass(frozen=True)
+class Run:
+    id: int
+    kind: str  # tune or sweep
+    started: str
+    finished: str | None
+    eke_version: str
+    machine: Mapping[str, Any]
+    workload: Workload
+    stamp: Stamp  # of its winner, or else of what it began with
+    result: Mapping[str, Any] | None  # what the command printed with --json
+    resumes: int | None
+    is_profile: bool
+
+    @property
+    def model_path(self) -> Path:
+        return Path(self.stamp["model_path"])
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A trial, with what its caller noted about it."""
+
+    trial: Trial
+    finished: str
+    notes: Mapping[str, Any] = field(default_factory=dict)
+
+
+_STATE: TypeAdapter[State | None] = TypeAdapter(State | None)
+
+
+def settings_from(text: str) -> Settings:
+    fields = json.loads(text)
+    return Settings(**{**fields, "extra": tuple(fields.get("extra", ()))})
+
+
+def particulars(trial: Trial) -> str:
+    """What has no column of its own."""
+    taken = asdict(trial.measurement) if trial.measurement else {}
+    return json.dumps(
+        {
+            "taken": {k: v for k, v in taken.items() if k not in ("workload", "t_pp", "t_tg")},
+            "out_of_memory": trial.out_of_memory,
+            "fill": trial.fill,
+            "state": trial.state and asdict(trial.state),
+        }
+    )
+
+
+def entry_from(row: Mapping[str, Any]) -> Entry:
+    more, taken = json.loads(row["particulars"] or "{}"), None
+    if row["status"] == "ok":
+        workload = Workload(**json.loads(row["workload"]))
+        taken = Measurement(workload, row["t_pp"], row["t_tg"], **more.get("taken", {}))
+    trial = Trial(
+        settings_from(row["settings"]),
+        row["status"],
+        taken,
+        row["detail"],
+        row["log"],
+        more.get("out_of_memory", False),
+        tuple((end, seconds) for end, seconds in more.get("fill", ())),
+        _STATE.validate_python(more.get("state")),
+    )
+    return Entry(trial, row["finished"], json.loads(row["notes"] or "{}"))
+
+
+def run_from(row: Mapping[str, Any]) -> Run:
+    machine = json.loads(row["machine"])
+    names = ("model_id", "model_path", "engine_id", "engine_path", "machine_id")
+    first = {name: row[name] for name in names} | {"gpus": machine.get("gpus", [])}
+    return Run(
+        row["id"],
+        row["kind"],
+        row["started"],
+        row["finished"],
+        row["eke_version"],
+        machine,
+        Workload(**json.loads(row["workload"])),
+        json.loads(row["stamp"]) if row["stamp"] else first,
+        json.loads(row["result"] or "null"),
+        row["resumes"],
+        bool(row["is_profile"]),
+    )

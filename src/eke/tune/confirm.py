@@ -1,0 +1,71 @@
+"""The last comparison: the winner against the baseline, on turns with no part in choosing it."""
+
+import math
+from collections.abc import Callable
+
+from eke.measure import Measurement
+from eke.measure.stats import Estimate, estimate
+from eke.settings import Settings
+from eke.tune.belief import PER_LOAD
+from eke.tune.costs import Costs
+from eke.tune.evidence import Evidence
+from eke.tune.judge import MIN_GAIN, judge, judge_unfinished
+from eke.tune.outcome import Pair, gains
+
+FINAL_PAIRS, _MOST_PAIRS = 4, 60
+_QUICK_PAIRS = (2, 6)
+
+
+class Confirmation:
+    def __init__(self, evidence: Evidence, costs: Costs, winner: Settings, quick: bool) -> None:
+        self.baseline, self.winner, self.costs = evidence.baseline, winner, costs
+        belief = evidence.belief
+        waits = {rival: evidence.wait(rival) for rival in (self.baseline, winner)}
+        # Each pair loads one server.
+        start = sum(costs.start(*item) for item in waits.items()) / 2
+        self.price = 1.1 * (start + sum(map(costs.turn, waits.values())))
+        noise = math.sqrt(2 * belief.noise**2 + 2 * PER_LOAD**2 + belief.walk**2 * self.price / 200)
+        repeats = len(belief.sightings) - len({sighting.settings for sighting in belief.sightings})
+        self._known = noise, min(2 + repeats, 8)
+        # Enough pairs that a gain nearly as large as the search saw is all but sure to show again.
+        gain, deviation = belief.advantage(self.baseline, winner)
+        fewest, most = _QUICK_PAIRS if quick else (FINAL_PAIRS, _MOST_PAIRS)
+        needed = math.ceil((4 * noise / max(gain - deviation, 0.01)) ** 2)
+        self.wanted = max(fewest, min(needed, most))
+        self.pairs: list[Pair] = []
+
+    def run(
+        self, time: Callable[[Settings], Measurement | None], remaining: Callable[[], float]
+    ) -> None:
+        """The number of pairs is fixed beforehand, and only a plain verdict ends them sooner."""
+        while len(self.pairs) < self.wanted and not self._plain():
+            if remaining() < self.price / (2 if len(self.pairs) < 2 else 1):
+                return
+            # The one that ran last goes first. That saves a load, and AB BA cancels a drift.
+            order, done = [self.winner, self.baseline], {}
+            for settings in reversed(order) if self.costs.running == self.baseline else order:
+                if not (taken := time(settings)):
+                    return
+                done[settings] = taken
+            self.pairs.append((done[self.baseline], done[self.winner]))
+
+    @property
+    def gain(self) -> Estimate | None:
+        return estimate(gains(self.pairs), self._known) if self.pairs else None
+
+    @property
+    def confirmed(self) -> bool:
+        gain = self.gain
+        return bool(gain and gain.exceeds(1)) or judge_unfinished(gains(self.pairs)) == "accepted"
+
+    @property
+    def shortfall(self) -> str:
+        if not (gain := self.gain):
+            return "the budget left no time for fresh pairs"
+        return f"{gain.value:.2f}× in {gain.samples} fresh pair{'s' * (gain.samples > 1)}"
+
+    def _plain(self) -> bool:
+        if len(self.pairs) < FINAL_PAIRS or not (gain := self.gain):
+            return False
+        verdict = judge(gains(self.pairs))
+        return verdict == "slower" or (verdict == "accepted" and gain.exceeds(MIN_GAIN))

@@ -1,0 +1,147 @@
+"""What a search found, and the ladder of single changes that leads there."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from eke.measure import Measurement
+from eke.measure.stats import Estimate, estimate, typical
+from eke.settings import Settings
+from eke.tune.evidence import Evidence
+from eke.tune.space import Change
+
+Pair = tuple[Measurement, Measurement]  # before and after a change
+
+
+@dataclass(frozen=True)
+class Step:
+    change: Change
+    verdict: str  # docs/tuning.md lists them
+    pairs: tuple[Pair, ...] = ()
+    detail: str = ""
+    fitted_gain: Estimate | None = None  # from all trials, with the machine's drift taken out
+    fitted: Measurement | None = None
+
+    @property
+    def accepted(self) -> bool:
+        return self.verdict in ("accepted", "required")
+
+    @property
+    def gain(self) -> Estimate | None:
+        return self.fitted_gain or (estimate(gains(self.pairs)) if self.pairs else None)
+
+    @property
+    def measurement(self) -> Measurement | None:
+        return self.fitted or (typical([after for _, after in self.pairs]) if self.pairs else None)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    steps: tuple[Step, ...]  # the ladder, then every other change considered
+    settings: Settings
+    baseline: Measurement
+    best: Measurement
+    gain: Estimate | None  # from fresh pairs of the baseline and the winner; None without a winner
+    baseline_settings: Settings | None = None  # which may have had to step down
+    interrupted: bool = False  # then `settings` is the best so far, and is not confirmed
+    settled: bool = True  # False if the budget ended a search that had more to learn
+    objection: str | None = None  # why even `settings` should not be used
+    drift: float = 1  # the machine's slowest pace over its fastest
+
+
+def gains(pairs: Iterable[Pair]) -> list[float]:
+    return [before.wait_seconds / after.wait_seconds for before, after in pairs]
+
+
+class Ladder:
+    """Its figures are scaled to the machine's pace at the moment when `baseline` was measured."""
+
+    def __init__(self, evidence: Evidence, baseline: Measurement) -> None:
+        self.evidence, self.belief, self.baseline = evidence, evidence.belief, baseline
+
+    def rungs(self, top: Settings, verdict: str, detail: str = "") -> Iterator[Step]:
+        below = self.evidence.baseline
+        for change in self._path(below, top) or self._trail(top):
+            required = change.required and verdict == "accepted"
+            yield self._step(below, change, "required" if required else verdict, detail)
+            below = change.settings
+
+    def others(self, top: Settings, settled: bool) -> Iterator[Step]:
+        """The other changes to `top`, then those that failed on the way to it."""
+        evidence, mine = self.evidence, set(self.belief.effects(top))
+        for change in evidence.offers(top):
+            if not mine.issuperset(self.belief.effects(change.settings)):
+                yield self._judged(top, change, settled)
+        for settings, why in evidence.objections.items():
+            if settings in evidence.origin and not mine.issuperset(self.belief.effects(settings)):
+                yield Step(evidence.origin[settings][1], why.verdict, detail=why.detail)
+
+    def _judged(self, top: Settings, change: Change, settled: bool) -> Step:
+        evidence, settings = self.evidence, change.settings
+        if why := evidence.objection(settings):
+            if settings in evidence.taken:
+                return self._step(top, change, why.verdict, why.detail)
+            return Step(change, why.verdict, detail=why.detail)
+        if evidence.untried(settings):
+            return Step(change, "not tried" if settled else "out of time")
+        new = set(self.belief.effects(settings)) - set(self.belief.effects(top))
+        if not any(new.issubset(self.belief.effects(other)) for other in evidence.taken):
+            stops = (
+                why for s, why in evidence.stopped.items() if new & set(self.belief.effects(s))
+            )
+            if details := evidence.stopped.get(settings) or next(stops, None):
+                return Step(change, "too slow", detail=details[-1])
+        step = self._step(top, change, "no clear gain")
+        slower = step.gain and step.gain.interval and step.gain.interval[1] < 1
+        return replace(step, verdict="slower") if slower else step
+
+    def _step(self, below: Settings, change: Change, verdict: str, detail: str = "") -> Step:
+        taken = self.evidence.taken
+        pairs = tuple(zip(taken.get(below, ()), taken.get(change.settings, ()), strict=False))
+        gain = self.belief.gain(below, change.settings)
+        return Step(change, verdict, pairs, detail, gain, self.fitted(change.settings))
+
+    def fitted(self, settings: Settings) -> Measurement:
+        """Prefill and decode share the wait as they did in the trials most like these settings."""
+        taken, mine = self.evidence.taken, set(self.belief.effects(settings))
+        alike = typical(taken[min(taken, key=lambda s: len(mine ^ set(self.belief.effects(s))))])
+        wait = self.baseline.wait_seconds / self.belief.gain(self.evidence.baseline, settings).value
+        scale = wait / alike.wait_seconds
+        return replace(
+            alike,
+            t_pp=alike.t_pp * scale,
+            t_tg=alike.t_tg * scale,
+            empty_pp=alike.empty_pp and alike.empty_pp / scale,
+            empty_tg=alike.empty_tg and alike.empty_tg / scale,
+        )
+
+    def _path(self, start: Settings, top: Settings) -> list[Change]:
+        """Changes that each bring `start` nearer to `top`: measured ones first, then by gain."""
+        goal = set(self.belief.effects(top))
+
+        def distance(settings: Settings) -> int:
+            return len(goal ^ set(self.belief.effects(settings)))
+
+        def order(change: Change) -> tuple[bool, float]:
+            gain, _ = self.belief.advantage(start, change.settings)
+            return change.settings not in self.evidence.taken, -gain
+
+        offered = self.evidence.offers(start)
+        nearer = [c for c in offered if distance(c.settings) < distance(start)]
+        reached = [set(self.belief.effects(change.settings)) for change in nearer]
+        # A change that only comes along with another is no step of its own.
+        whole = (
+            c for c, its in zip(nearer, reached, strict=True) if not any(its < r for r in reached)
+        )
+        for change in sorted(whole, key=order):
+            if change.settings == top:
+                return [change]
+            if rest := self._path(change.settings, top):
+                return [change, *rest]
+        return []
+
+    def _trail(self, top: Settings) -> list[Change]:
+        """The way by which the search first came there."""
+        if top not in self.evidence.origin:
+            return []
+        below, change = self.evidence.origin[top]
+        return [*self._trail(below), change]
