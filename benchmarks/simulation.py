@@ -3,11 +3,18 @@
 import itertools
 import math
 import random
+import statistics
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
-from benchmarks.reported_machines import MACHINE
+from benchmarks.reported_machines import MACHINE, MACHINES
+from benchmarks.tables import table
+from eke.errors import BadInput
 from eke.measure import Measurement, Trial
 from eke.tune.fitting import Fitter
 from eke.tune.guide import Objection
@@ -185,3 +192,37 @@ def run(world, seed, budget):
         interval and interval[0] <= reached <= interval[1],
         outcome.settings,
     )
+
+
+def row(name, seeds, unreported, budget):
+    spread = MACHINES[name].unreported and unreported  # the machine of equals stays so
+    with tempfile.TemporaryDirectory() as folder:
+        world = World(replace(MACHINES[name], unreported=spread), Path(folder))
+        runs = [run(world, seed, budget or world.grid_seconds / 5) for seed in seeds]
+    seconds = [found.seconds for found in runs]
+
+    def share(truths):
+        return f"{statistics.fmean(truths):.1%}" if truths else ""
+
+    return [
+        name,
+        len(world.grid),
+        share([found.regret <= 1.03 for found in runs]),
+        f"{statistics.median(found.regret for found in runs) - 1:.1%}",
+        f"{statistics.median(found.reached for found in runs):.2f}×",
+        share([found.false_gain for found in runs]),
+        share([found.covered for found in runs if found.covered is not None]),
+        f"{statistics.median(seconds) / 60:.0f}",
+        f"{max(seconds) / world.grid_seconds:.2g}",
+    ]
+
+
+def report(names, seeds, unreported, budget):
+    if unknown := set(names or ()) - set(MACHINES):
+        raise BadInput(f"There is no machine {min(unknown)}. Choose from: {', '.join(MACHINES)}.")
+    with ProcessPoolExecutor() as pool:
+        each = partial(row, seeds=seeds, unreported=unreported, budget=budget)
+        rows = list(pool.map(each, names or MACHINES))
+    heading = ["machine", "grid", "within 3%", "median miss", "median gain", "false gain"]
+    heading += ["interval holds", "median minutes", "most of the grid's time"]
+    return table(f"Simulated machines, {len(seeds)} seeds", heading, rows)

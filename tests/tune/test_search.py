@@ -1,5 +1,9 @@
-"""The search on simulated machines, whose true turn times are known."""
+"""The search on simulated machines, whose true turn times are known.
 
+How often it is right under noise is for `make bench-tune` to show.
+"""
+
+import itertools
 import math
 import random
 from dataclasses import replace
@@ -9,8 +13,9 @@ import pytest
 from eke.errors import EkeError, EngineError
 from eke.measure import Measurement, Trial, Workload
 from eke.settings import Settings
-from eke.tune.search import Search
-from eke.tune.space import Change, Space
+from eke.tune.guide import Guide, Objection
+from eke.tune.search import CONFIRMING, Past, Search
+from eke.tune.space import Space
 
 BASELINE = Settings(attention="stock")
 SPACE = Space(
@@ -22,14 +27,15 @@ SPACE = Space(
     threads=12,
     prompt=512,
 )
+KERNEL, Q8 = ("attention", "eke"), ("cache_k", "q8_0")
 
 
 class Simulated:
     """A turn takes 10 s, times the factor of each (field, value) that the settings have."""
 
-    def __init__(self, factors, budget=1e6, noise=0.0, drift=0.0, seed=0):
+    def __init__(self, factors, budget=900, noise=0.0, drift=0.0, seed=0, load=0):
         self.factors, self.left, self.noise, self.drift = factors, budget, noise, drift
-        self.draw, self.trials = random.Random(seed), []
+        self.draw, self.load, self.trials, self.purposes = random.Random(seed), load, [], []
 
     def remaining(self):
         return self.left
@@ -41,9 +47,11 @@ class Simulated:
         return 10 * math.prod(mine)
 
     def trial(self, settings, patience, reserve, purpose):
+        if not self.trials or self.trials[-1].settings != settings:
+            self.left -= self.load
         seconds = self.true_time(settings) * self.draw.lognormvariate(0, self.noise)
         seconds *= (1 + self.drift) ** len(self.trials)
-        allowed = min(patience or math.inf, self.left - reserve)
+        allowed = max(0, min(patience or math.inf, self.left - reserve))
         if math.isnan(seconds):
             trial, seconds = Trial(settings, "failed", detail="died of SIGABRT"), 1
         elif seconds > allowed:
@@ -52,89 +60,103 @@ class Simulated:
             trial = Trial(settings, "ok", Measurement(Workload(), seconds / 2, seconds / 2))
         self.left -= min(seconds, allowed)
         self.trials.append(trial)
+        self.purposes.append(purpose)
         return trial
 
 
-def search(bench, **space):
-    return Search(bench, BASELINE, replace(SPACE, **space).changes).run()
+def search(bench, space=SPACE, **options):
+    return Search(bench, BASELINE, space.changes, **options).run()
 
 
 def verdicts(outcome):
     return {step.change.label: step.verdict for step in outcome.steps}
 
 
-def test_climbs_one_change_at_a_time_to_the_best():
-    factors = {("attention", "eke"): 0.5, ("threads", 3): 0.8, ("ubatch", 256): 0.9}
-    outcome = search(Simulated(factors | {("ubatch", 128): 0.8, ("ubatch", 64): 0.95}))
+def test_finds_the_best_and_shows_it_one_change_at_a_time():
+    factors = {KERNEL: 0.5, ("threads", 3): 0.8, ("ubatch", 256): 0.9, ("ubatch", 128): 0.8}
+    outcome = search(Simulated(factors))
     ladder = {step.change.label: step.gain.value for step in outcome.steps if step.accepted}
-    assert ladder == pytest.approx(
-        {
-            "eke's attention kernel": 2,
-            "3 threads for decode": 1.25,
-            "ubatch 256": 1 / 0.9,
-            "ubatch 128": 0.9 / 0.8,
-        }
-    )
+    expected = {"eke's attention kernel": 2, "3 threads for decode": 1.25, "ubatch 128": 1.25}
+    assert ladder == pytest.approx(expected, rel=0.05)
     assert outcome.gain.value == pytest.approx(1 / (0.5 * 0.8 * 0.8))
     assert (outcome.baseline.turn_seconds, outcome.best.turn_seconds) == pytest.approx((10, 3.2))
 
 
 def test_the_same_search_turns_flash_attention_on_for_one_card_and_off_for_another():
-    gtx_970 = Simulated({("flash_attn", "on"): 1 / 1.75, ("cache_k", "q8_0"): 1.3}, noise=0.02)
-    found = search(gtx_970, kernel=False, flash_by_default=False).settings
+    gtx_970 = Simulated({("flash_attn", "on"): 1 / 1.75, Q8: 1.3}, noise=0.02)
+    found = search(gtx_970, replace(SPACE, kernel=False, flash_by_default=False)).settings
     assert (found.flash_attn, found.cache_k) == ("on", None)
     gtx_1060 = Simulated({("flash_attn", "off"): 1 / 1.14}, noise=0.02)
-    assert search(gtx_1060, kernel=False).settings.flash_attn == "off"
+    assert search(gtx_1060, replace(SPACE, kernel=False)).settings.flash_attn == "off"
 
 
-def test_a_clear_loser_gets_one_turn_and_a_crash_is_a_result():
-    bench = Simulated(
-        {("attention", "eke"): math.nan, ("flash_attn", "off"): 9, ("threads", 5): 0.7}
-    )
+def test_a_clear_loser_is_stopped_and_a_crash_is_not_tried_again():
+    bench = Simulated({KERNEL: math.nan, ("flash_attn", "off"): 9, ("threads", 5): 0.7})
     outcome = search(bench)
     assert verdicts(outcome)["eke's attention kernel"] == "failed"
     assert verdicts(outcome)["flash attention off"] == "too slow"
-    assert sum(trial.settings.flash_attn == "off" for trial in bench.trials) == 1
+    assert sum(trial.settings.attention == "eke" for trial in bench.trials) == 1
+    assert {t.status for t in bench.trials if t.settings.flash_attn == "off"} == {"too slow"}
     assert outcome.settings.threads == 5
 
 
-def test_rivals_take_turns_going_first():
-    bench = Simulated({("ubatch", 1): 0.9})
-    Search(bench, BASELINE, lambda best: [Change("x", replace(best, ubatch=1))]).run()
-    assert "".join("AB"[t.settings.ubatch == 1] for t in bench.trials) == "ABBAABBA"
-
-
-@pytest.mark.parametrize("drift", [0, -0.03, 0.03])
-def test_noise_and_drift_are_seldom_taken_for_a_gain(drift):
-    outcomes = [search(Simulated({}, noise=0.05, drift=drift, seed=seed)) for seed in range(150)]
-    steps = [step for outcome in outcomes for step in outcome.steps]
-    assert sum(step.accepted for step in steps) / len(steps) < 0.02
-
-
-def test_a_real_gain_is_seldom_lost_in_noise():
-    benches = (Simulated({("attention", "eke"): 0.8}, noise=0.05, seed=s) for s in range(150))
-    assert sum(search(bench).settings.attention == "eke" for bench in benches) >= 144
-
-
-@pytest.mark.parametrize("later", [3, math.nan], ids=["slower", "crashes"])
-def test_a_gain_that_fresh_pairs_do_not_repeat_is_taken_back(later):
-    class Fickle(Simulated):
+def test_the_gain_comes_from_fresh_interleaved_pairs_alone():
+    class Lucky(Simulated):
         def trial(self, settings, patience, reserve, purpose):
-            self.factors = {("attention", "eke"): later if "accepted changes" in purpose else 0.8}
+            self.factors = {KERNEL: 0.8 if purpose.endswith(CONFIRMING) else 0.5}
             return super().trial(settings, patience, reserve, purpose)
 
-    outcome = search(Fickle({}))
+    outcome = search(bench := Lucky({}))
+    last = [t for t, why in zip(bench.trials, bench.purposes, strict=True) if CONFIRMING in why]
+    assert last == bench.trials[-8:]
+    assert "".join("AB"[t.settings != BASELINE] for t in last) in ("ABBAABBA", "BAABBAAB")
+    assert (outcome.gain.value, outcome.gain.samples) == (pytest.approx(1.25), 4)
+
+
+@pytest.mark.parametrize("drift", [-0.01, 0.02])
+def test_drift_is_not_taken_for_a_gain_and_is_measured(drift):
+    benches = [Simulated({}, 500, noise=0.05, drift=drift, seed=seed) for seed in range(8)]
+    outcomes = [search(bench) for bench in benches]
+    assert sum(outcome.settings != BASELINE for outcome in outcomes) <= 1
+    assert min(outcome.drift for outcome in outcomes) > 1.15
+
+
+def test_a_real_gain_is_not_lost_in_noise():
+    benches = (Simulated({KERNEL: 0.8}, 500, noise=0.05, seed=seed) for seed in range(8))
+    assert {search(bench).settings.attention for bench in benches} == {"eke"}
+
+
+@pytest.mark.parametrize(("later", "verdict"), [(3, "not confirmed"), (math.nan, "failed")])
+def test_a_gain_that_fresh_pairs_do_not_repeat_is_taken_back(later, verdict):
+    class Fickle(Simulated):
+        def trial(self, settings, patience, reserve, purpose):
+            if purpose.endswith(CONFIRMING):
+                self.factors = {KERNEL: later}
+            return super().trial(settings, patience, reserve, purpose)
+
+    outcome = search(Fickle({KERNEL: 0.8}))
     assert (outcome.settings, outcome.gain) == (BASELINE, None)
-    assert verdicts(outcome)["eke's attention kernel"] == "not confirmed"
+    assert verdicts(outcome)["eke's attention kernel"] == verdict
 
 
-@pytest.mark.parametrize("budget", [30, 45, 80, 130])
-def test_no_trial_starts_that_the_budget_cannot_finish(budget):
-    bench = Simulated({("attention", "eke"): 0.3, ("cache_k", "q8_0"): 0.7}, budget)
+@pytest.mark.parametrize(("budget", "load"), [(45, 0), (80, 0), (130, 0), (450, 60), (900, 60)])
+def test_the_budget_holds_the_largest_gain_and_its_confirmation(budget, load):
+    bench = Simulated({KERNEL: 0.3, Q8: 0.7}, budget, load=load)
     outcome = search(bench)
-    assert all(trial.status != "out of time" for trial in bench.trials)
-    assert outcome.settings.attention == "eke"
+    assert bench.left >= 0
+    assert bench.purposes[:2] == ["baseline", "eke's attention kernel"]
     assert outcome.gain.value == pytest.approx(10 / bench.true_time(outcome.settings))
+    assert (outcome.settings.attention, outcome.gain.samples > 1) == ("eke", True)
+
+
+def test_it_says_what_the_budget_can_cover():
+    said, bench = [], Simulated({}, 900, load=60)
+    outcome = search(bench, on_start=said.append)
+    assert (said[0].load, said[0].turn) == (60, 10)
+    assert said[0].changes[0].label == "eke's attention kernel"
+    loads = len(list(itertools.groupby(trial.settings for trial in bench.trials)))
+    assert said[0].trials == pytest.approx(loads - 1, abs=3)
+    assert not outcome.settled
 
 
 def test_a_costly_candidate_cannot_use_up_the_last_comparison():
@@ -144,14 +166,15 @@ def test_a_costly_candidate_cannot_use_up_the_last_comparison():
                 self.left = reserve
             return super().trial(settings, patience, reserve, purpose)
 
-    outcome = search(SlowToFill({("attention", "eke"): 0.5, ("ubatch", 256): 0.5}))
+    outcome = search(SlowToFill({KERNEL: 0.5}))
     assert verdicts(outcome)["flash attention off"] == "out of time"
-    assert (outcome.gain.value, outcome.gain.samples) == (pytest.approx(4), 2)
+    assert (outcome.gain.value, outcome.gain.samples > 1) == (pytest.approx(2), True)
 
 
-def test_one_pair_settles_only_a_gain_beyond_any_swing():
-    assert search(Simulated({("attention", "eke"): 0.2}, 14)).settings.attention == "eke"
-    assert search(Simulated({("attention", "eke"): 0.5}, 16)).settings == BASELINE
+def test_quick_takes_the_large_gain_and_stops():
+    benches = [Simulated({KERNEL: 0.5}, noise=0.03) for _ in range(2)]
+    assert search(benches[0], quick=True).settings == search(benches[1]).settings
+    assert len(benches[0].trials) < len(benches[1].trials) / 2
 
 
 def test_without_a_baseline_there_is_no_answer():
@@ -161,8 +184,59 @@ def test_without_a_baseline_there_is_no_answer():
         search(Simulated({("attention", "stock"): math.nan}))
 
 
+def test_a_failure_steps_down_and_goes_on():
+    class Smaller(Guide):
+        def step_down(self, settings, out_of_memory):
+            return None if settings.gpu_layers else replace(settings, gpu_layers=9)
+
+    outcome = search(Simulated({("gpu_layers", None): math.nan, KERNEL: 0.5}), guide=Smaller())
+    assert outcome.baseline_settings == replace(BASELINE, gpu_layers=9)
+    assert outcome.gain.value == pytest.approx(2)
+
+
+@pytest.mark.parametrize("only_at_last", [False, True])
+def test_the_fastest_cannot_win_against_an_objection(only_at_last):
+    def vet(settings, final):
+        if settings.cache_k and final >= only_at_last:
+            return Objection("fails a check", "it skips a step", "answers")
+
+    outcome = search(Simulated({KERNEL: 0.7, Q8: 0.5}), vet=vet)
+    assert (outcome.settings.attention, outcome.settings.cache_k) == ("eke", None)
+    assert verdicts(outcome)["q8_0 cache"] == "fails a check"
+    assert outcome.gain.value == pytest.approx(1 / 0.7)
+
+
+def test_a_slower_candidate_wins_if_the_baseline_may_not():
+    def vet(settings, final):
+        return None if settings.cache_k else Objection("no margin", "")
+
+    outcome = search(Simulated({Q8: 1.3}), vet=vet)
+    assert (outcome.settings.cache_k, outcome.objection) == ("q8_0", None)
+    refused = search(Simulated({}), vet=lambda *_: Objection("fails a check", "no call"))
+    assert refused.objection == "fails a check: no call"
+
+
+def test_ctrl_c_gives_the_best_so_far_and_a_second_sitting_goes_on_from_it():
+    class Stopped(Simulated):
+        def trial(self, *arguments):
+            if len(self.trials) == 6:
+                raise KeyboardInterrupt
+            return super().trial(*arguments)
+
+    factors = {KERNEL: 0.5, ("threads", 3): 0.8}
+    outcome = search(first := Stopped(factors))
+    assert (outcome.interrupted, outcome.settings.attention, outcome.gain) == (True, "eke", None)
+
+    slower_now = Simulated(factors | {("slots", None): 2}, 1800)
+    earlier = list(map(Past, first.trials, itertools.count(10, 10)))
+    outcome = search(slower_now, earlier=[earlier])
+    assert slower_now.trials[1].settings not in [trial.settings for trial in first.trials]
+    assert slower_now.trials[1].settings.attention == "eke"
+    assert outcome.gain.value == pytest.approx(2.5)
+
+
 def test_a_kernel_that_was_asked_for_stays_even_if_slower():
-    outcome = search(Simulated({("attention", "eke"): 2}), kernel_required=True)
+    outcome = search(Simulated({KERNEL: 2}), replace(SPACE, kernel_required=True))
     assert outcome.settings.attention == "eke"
     assert outcome.gain.value == pytest.approx(0.5)
     assert "flash attention off" not in verdicts(outcome)
@@ -170,16 +244,15 @@ def test_a_kernel_that_was_asked_for_stays_even_if_slower():
 
 @pytest.mark.parametrize("field", ["flash_attn", "cache_k", "threads", "threads_batch", "ubatch"])
 def test_what_the_user_fixed_is_never_changed(field):
-    def touched(**space):
-        bench = Simulated({})
-        search(bench, kernel=False, **space)
+    def touched(*fixed):
+        search(bench := Simulated({}, 300), replace(SPACE, kernel=False, fixed=frozenset(fixed)))
         default = (None, 6) if field == "threads_batch" else (None,)
         return any(getattr(trial.settings, field) not in default for trial in bench.trials)
 
     assert touched()
-    assert not touched(fixed=frozenset([field]))
+    assert not touched(field)
 
 
 def test_a_container_quota_is_tried_first():
-    first = next(replace(SPACE, default_threads=32, cores=2, threads=2).changes(BASELINE))
-    assert first.settings.threads == 2
+    search(bench := Simulated({}, 60), replace(SPACE, default_threads=32, cores=2, threads=2))
+    assert bench.trials[1].settings.threads == 2

@@ -58,6 +58,7 @@ class Belief:
         self.noise, self.walk = (float(x) for x in np.exp(_USUAL))
         self._names = [field.name for field in dataclasses.fields(baseline)]
         self._effects: dict[tuple[str, object], int] = {}
+        self._restated: set[tuple[str, object]] = set()
         self._known: dict[Settings, tuple[int, ...]] = {}
         self._inherits: list[list[int]] = []  # for each effect, itself and those it is a step from
         self._means: list[float] = []
@@ -69,12 +70,14 @@ class Belief:
 
     def differences(self, settings: Settings) -> list[tuple[str, object]]:
         mine = ((name, getattr(settings, name)) for name in self._names)
-        return [(name, value) for name, value in mine if value != getattr(self.baseline, name)]
+        others = ((name, value) for name, value in mine if value != getattr(self.baseline, name))
+        return [difference for difference in others if difference not in self._restated]
 
     def expect(self, change: Change, weight: float = 1) -> None:
         """Takes the change's rule of thumb for each of its settings not met before."""
         if change.settings in self._known:
             return
+        self._restated.update(change.restates)
         differences = self.differences(change.settings)
         new = [difference for difference in differences if difference not in self._effects]
         for name, value in new:
@@ -134,6 +137,14 @@ class Belief:
         """The logarithm of the gain, and its standard deviation."""
         view, sign = self.view([before, after]), np.array([1, -1, 0])
         return float(sign @ view.mean), math.sqrt(max(0, sign @ view.covariance @ sign))
+
+    def next_noise(self, settings: Settings) -> float:
+        """Of one more turn. A server that has run many has little more to say."""
+        last = self.sightings[-1]
+        running = settings == last.settings
+        turns = sum(s.load == last.load for s in self.sightings) if running else 0
+        before, after = (n / (self.noise**2 + n * PER_LOAD**2) for n in (turns, turns + 1))
+        return 1 / math.sqrt(after - before)
 
     def paces(self) -> list[float]:
         """How much slower than at its fastest the machine was at each trial of the last sitting."""

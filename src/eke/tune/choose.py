@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eke.settings import Settings
-from eke.tune.belief import PER_LOAD, Array, View
+from eke.tune.belief import Array, View
 from eke.tune.costs import Costs
 from eke.tune.evidence import SURE, Evidence
 from eke.tune.space import Change
@@ -66,7 +66,8 @@ class Chooser:
         view = belief.view(field, clock)
         waits = zip(field, np.exp(view.mean[:-1] + view.mean[-1]), strict=True)
         prices = np.array([self.costs.trial(settings, wait) for settings, wait in waits])
-        noise = np.sqrt(belief.noise**2 + PER_LOAD**2 + belief.walk**2 * prices / 100)
+        own = np.array([belief.next_noise(settings) for settings in field])
+        noise = np.sqrt(np.square(own) + belief.walk**2 * prices / 100)
         value = worth(view, weights, noise)
         wanted = self._wanted(field, value)
         self.settled = not wanted.any()

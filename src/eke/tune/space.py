@@ -32,6 +32,7 @@ class Change:
     spread: float = 0.15
     phase: Literal["prefill", "decode", "both"] = "both"
     near: Settings | None = None
+    restates: tuple[tuple[str, object], ...] = ()  # fields and values that only spell a default out
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,6 +155,7 @@ class Space:
                     spread=0.1,
                     phase="decode",
                     near=decoding(near) if count < cores else None,
+                    restates=(("threads_batch", default),),
                 )
             near = count
 

@@ -1,0 +1,118 @@
+"""Gives eke and llama-optimus the same time on the sample model, then races their winners."""
+
+import ast
+import contextlib
+import math
+import re
+import shlex
+import sys
+import time
+from dataclasses import replace
+from statistics import geometric_mean
+
+from benchmarks.tables import ratio, table
+from eke.engine import open_engine, snapshots
+from eke.engine.flags import settings_args
+from eke.engine.process import Process, run
+from eke.errors import EngineError
+from eke.hardware import detect_machine
+from eke.measure import Workload
+from eke.measure.turns import TurnTimer
+from eke.model import open_model
+from eke.progress import Progress
+from eke.settings import Settings
+from eke.tune import tune
+from scripts.native_engine import native_engine
+
+WORKLOAD = Workload(depth=4096)
+_TOKENS = 192  # llama-optimus's default: it decodes that many, and prefills twice as many
+
+
+class Aloud(Progress):
+    def note(self, text):
+        print(text, file=sys.stderr, flush=True)
+
+
+def optimus(folder, engine, model, budget):
+    """Its winner's fields of Settings, and the seconds that it took.
+
+    It has no time limit, so its count of trials comes from timing one. Its warm-up and its scan of
+    GPU overrides are off, which leaves it the whole time for what can matter on a CPU.
+    """
+    bench = [str(engine.path / "llama-bench"), "-m", str(model.path), "--no-warmup", "-r", "1"]
+    started, counts = time.monotonic(), (1, *[detect_machine().threads] * 2)
+    for threads in counts:
+        sizes = ["-p", str(2 * _TOKENS), "-n", str(_TOKENS), "-t", str(threads)]
+        run([*bench, *sizes], engine.env, "timing llama-bench", budget)
+    # Two stages have that many trials, and the one between them has two.
+    trials = max(1, math.ceil((budget * len(counts) / (time.monotonic() - started) - 2) / 2))
+    argv = [folder / "llama-optimus", "--llama-bin", engine.path, "--model", model.path]
+    argv += ["--trials", trials, "-r", 1, "--metric", "mean", "--n-tokens", _TOKENS]
+    argv += ["--ngl-max", 0, "--no-warmup", "--override-mode", "none"]
+    started = time.monotonic()
+    with Process(list(map(str, argv)), {**engine.env, "PYTHONUNBUFFERED": "1"}) as process:
+        while len(stages := re.findall(r"Best config Stage_\d: (.*)\n", process.log())) < 3:
+            if process.ended(within=1):
+                raise process.failure("tuning with llama-optimus")
+        seconds = time.monotonic() - started
+    flash, best = (ast.literal_eval(stage) for stage in stages[1:])
+    return {  # as in the command that it prints
+        "threads": best["threads"],
+        "batch": best["batch"],
+        "ubatch": min(best["u_batch"], best["batch"]),
+        "flash_attn": "on" if flash["flash_attn"] else None,
+    }, seconds
+
+
+def race(engine, model, workload, rivals, rounds):
+    """Each rival's turn in each round. A round has one text, and reverses the last one's order."""
+    taken = {name: [] for name in rivals}
+    with (
+        snapshots.snapshot_folder() as folder,
+        contextlib.closing(TurnTimer(engine, model, workload, folder, math.inf)) as timer,
+    ):
+        for number in range(rounds):
+            for name in list(rivals)[:: -1 if number % 2 else 1]:
+                trial = timer.trial(rivals[name], number=5000 + number)
+                if not trial.measurement:
+                    raise EngineError(f"{name} failed: {trial.detail}")
+                taken[name].append(trial.measurement)
+    return taken
+
+
+def report(engine_folder, budget, peer, rounds):
+    engine, model = open_engine(engine_folder or native_engine()), open_model()
+    rivals, said = {}, {}
+    for name, attention in (("eke", None), ("eke without its kernel", "stock")):
+        asked = Settings(attention=attention)
+        found = tune(engine, model, asked, WORKLOAD, budget=budget, progress=Aloud(), resume=False)
+        rivals |= {"defaults": found.baseline_settings, name: found.outcome.settings}
+        gain = found.outcome.gain
+        said[name] = f"{found.seconds:.0f}", f"{gain.value:.2f}×" if gain else "none"
+    if peer:
+        fields, seconds = optimus(peer, engine, model, budget)
+        rivals["llama-optimus"] = replace(rivals["defaults"], **fields)
+        said["llama-optimus"] = f"{seconds:.0f}", ""
+
+    taken = race(engine, model, WORKLOAD, rivals, rounds)
+    waits = {name: [turn.wait_seconds for turn in turns] for name, turns in taken.items()}
+    rows = []
+    for name, settings in rivals.items():
+        words = shlex.join(settings_args(replace(settings, context=None), engine))
+        rows.append(
+            [
+                name,
+                " ".join(["kernel"] * (settings.attention == "eke") + [f"`{words}`"]),
+                *said.get(name, ("", "")),
+                f"{geometric_mean(turn.speed_pp for turn in taken[name]):.0f}",
+                f"{geometric_mean(turn.speed_tg for turn in taken[name]):.1f}",
+                *(
+                    "" if name == other else ratio(waits[other], waits[name])
+                    for other in ("defaults", "llama-optimus")
+                    if other in waits
+                ),
+            ]
+        )
+    heading = ["winner of", "settings", "tuned, s", "its own claim", "prefill t/s", "decode t/s"]
+    heading += ["against defaults", *["against llama-optimus"] * bool(peer)]
+    return table(f"The sample at depth {WORKLOAD.depth}, {rounds} rounds", heading, rows, names=2)
