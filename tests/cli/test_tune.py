@@ -1,5 +1,9 @@
 """`eke tune` end to end on real llama.cpp. Which rival is faster is for benchmarks to show."""
 
+import functools
+import json
+import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -12,13 +16,15 @@ from eke.engine.process import Process
 from eke.store import History
 
 TURN = ["--depth", 256, "-p", 128, "-n", 8]
+QUICK = ["--quick", "--budget", 40]
+NARROW = ["--attention", "stock", "-fa", "on", "-t", 2, "-ub", 128, "-b", 128]
 
 
 @pytest.mark.parametrize(
     "engine", ["packaged", pytest.param("new", marks=pytest.mark.native)], indirect=True
 )
 def test_tunes_the_sample_and_stores_everything(eke, engine, sample, machine):
-    found = eke.json("tune", sample.path, "--engine", engine.path, *TURN, "--budget", 30)
+    found = eke.json("tune", sample.path, "--engine", engine.path, *TURN, "--budget", 20)
     assert found["command"][:3] == [str(engine.server), "-m", str(sample.path)]
     assert not {"--host", "--port"} & set(found["command"])
     for side in (found["baseline"], found["best"]):
@@ -31,14 +37,16 @@ def test_tunes_the_sample_and_stores_everything(eke, engine, sample, machine):
     on_kernel = next(t for t in trials if t.settings.attention == "eke")
     report = logs.kernel_report(Path(on_kernel.log).read_text(errors="replace"))
     assert {path[0] for path in report.ran} >= {"prefill", "decode"}
-    assert len(trials) >= 2 * sum(step["pairs"] for step in found["steps"] + found["rejected"]) > 0
+    assert len(trials) == found["trials"]
+    assert all(t.state.ram_bytes > sample.weights_bytes for t in trials if t.measurement)
+    assert found["baseline"]["first_token_cold"] > found["baseline"]["first_token_warm"]
     assert profile.measurement.turn_seconds == found["best"]["turn_seconds"]
     assert ("GGML_BACKEND_PATH" in found["env"]) == (profile.settings.attention == "eke")
 
 
 def test_the_printed_command_serves_on_the_kernel(eke, engine, twin):
     options = ["--engine", engine.path, "--attention", "eke", "-t", 2, "-ub", 64, "-ctk", "f16"]
-    done = eke("tune", twin("tiny-hybrid").path, *options, *TURN)
+    done = eke("tune", twin("tiny-hybrid").path, *options, *TURN, *QUICK)
     assert "winner against baseline" in done.stdout
     port = free_port()
     with (
@@ -58,22 +66,78 @@ def test_the_printed_command_serves_on_the_kernel(eke, engine, twin):
 
 
 def test_a_candidate_that_crashes_is_a_result(eke, wrapped, tiny):
-    folder = wrapped('case "$*" in *q8_0*) echo "GGML_ASSERT(x) failed"; kill -ABRT $$;; esac')
-    options = ["--engine", folder, "--attention", "stock", "-fa", "on", "-t", 2]
-    found = eke.json("tune", tiny.path, *options, *TURN)
-    tried = {step["change"]: step for step in found["steps"] + found["rejected"]}
-    assert set(tried) == {"q8_0 cache", "ubatch 64"}
-    assert tried["q8_0 cache"]["verdict"] == "failed"
+    folder = wrapped('case "$*" in *q[48]_0*) echo "GGML_ASSERT(x) failed"; kill -ABRT $$;; esac')
+    found = eke.json("tune", tiny.path, "--engine", folder, *NARROW, *TURN)
+    tried = steps(found)
+    assert {step["verdict"] for step in tried.values()} == {"failed"}
     assert "died of SIGABRT while loading the model: GGML_ASSERT" in tried["q8_0 cache"]["detail"]
     with History() as history:
-        assert [t.status for t in history.trials(found["run"])].count("failed") == 1
+        assert [t.status for t in history.trials(found["run"])].count("failed") == len(tried)
+
+
+def test_out_of_memory_steps_the_baseline_down(eke, wrapped, tiny):
+    short = 'echo "ggml_aligned_malloc: insufficient memory"; echo "failed to allocate buffer"'
+    folder = wrapped(f'case "$*" in *"-ub 128"*) ;; *" -c 4096"*) {short}; exit 1;; esac')
+    fixed = ["--attention", "stock", "-fa", "on", "-t", 2, "-ctk", "f16"]
+    found = eke.json("tune", tiny.path, "--engine", folder, *fixed, *TURN, *QUICK)
+    assert found["best"]["settings"]["ubatch"] == 128
+    assert "baseline-stepped-down" in [finding["id"] for finding in found["findings"]]
 
 
 def test_an_engine_without_the_kernel_is_tuned_on_stock(eke, build, tiny):
-    found = eke.json("tune", tiny.path, "--engine", build("ancient").path, "-t", 2, *TURN)
+    options = ["--engine", build("ancient").path, "-t", 2, "-ub", 128, "-ctk", "f16"]
+    found = eke.json("tune", tiny.path, *options, *TURN, *QUICK)
     assert found["env"] == {}
     assert "Using stock attention: the kernel refuses" in found["findings"][0]["evidence"]
-    assert "flash attention on" in [step["change"] for step in found["steps"] + found["rejected"]]
+    assert "flash attention on" in steps(found)
+
+
+def test_ctrl_c_prints_the_best_so_far_and_the_same_command_resumes(eke, packaged, tiny, machine):
+    words = ["tune", tiny.path, "--engine", packaged.path, *TURN, "--json"]
+    argv = [*eke.argv, *map(str, words)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # if ours is ignored
+    with subprocess.Popen(argv, preexec_fn=heed, **pipes) as first:
+        next(line for line in first.stderr if "eke's attention kernel (" in line)
+        first.send_signal(signal.SIGINT)
+        printed, said = first.communicate()
+    assert printed, said
+    stopped = json.loads(printed)
+    assert (first.returncode, stopped["interrupted"], stopped["gain"]) == (130, True, None)
+    with History() as history:
+        assert history.profile(tiny, machine) is None
+
+    second = eke(*words, "--budget", 8)
+    assert f"Resuming run 1, with {stopped['trials']} trials" in second.stderr
+    with History() as history:
+        assert history.profile(tiny, machine).run == 2
+        assert not history.trials(2)[0].fill, "the saved cache should have been restored"
+    listed = eke.json("history")["runs"]
+    assert [(run["status"], run["resumes"]) for run in listed] == [
+        ("done", 1),
+        ("interrupted", None),
+    ]
+
+
+def test_the_users_prompts_are_timed_and_a_failed_check_leaves_no_winner(
+    eke, packaged, tiny, machine, tmp_path
+):
+    system = {"role": "system", "content": "Answer briefly. " * 30}
+    prompts = [{"messages": [system], "prompt": text} for text in ("Why?", "How so, exactly?")]
+    (tmp_path / "p.json").write_text(json.dumps(prompts))
+    (tmp_path / "c.yaml").write_text("{prompt: Hi, expect: Paris in spring, max_tokens: 2}")
+    files = ["--prompts", tmp_path / "p.json", "--checks", tmp_path / "c.yaml", "-n", 4]
+    done = eke("tune", tiny.path, "--engine", packaged.path, *NARROW, "-ctk", "f16", *files)
+    assert done.returncode == 1
+    assert "fails a check: check 1: the reply lacks 'Paris in spring'" in done.stdout
+    with History() as history:
+        workload = history.run().workload
+        assert (workload.depth > 90, workload.prompt < 20) == (True, True)
+        assert history.profile(tiny, machine) is None
+
+
+def steps(found):
+    return {step["change"]: step for step in found["steps"] + found["rejected"]}
 
 
 @pytest.mark.parametrize(
@@ -82,6 +146,8 @@ def test_an_engine_without_the_kernel_is_tuned_on_stock(eke, build, tiny):
         (2, "--depth 40000", "Lower --depth"),
         (2, "--depth 2048 -c 2048", "needs -c 2690"),
         (2, "--budget 0", "the budget"),
+        (2, "--max-drift -1", "out of range for the drift"),
+        (2, "--checks absent.yaml", "Cannot read absent.yaml"),
         (2, "-ctk q3", "no cache type"),
         (2, "-- --nonsense", "invalid argument: --nonsense"),
         (1, "--depth 30000 --budget 2 --attention stock", "The budget ran out"),

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from eke.engine import speculation
 from eke.engine.snapshots import snapshot_folder
 from eke.measure import Workload
 from eke.measure.turns import TurnTimer
@@ -25,7 +26,7 @@ def timer(tmp_path):
 
 
 @pytest.mark.parametrize("preset", ["tiny-dense", "tiny-swa", "tiny-hybrid"])
-def test_the_depth_is_prefilled_once_for_each_layout(engine, twin, preset, timer, tmp_path):
+def test_the_depth_is_prefilled_once_for_each_layout(engine, twin, preset, timer):
     turns = timer(engine, twin(preset))
     changes = [
         {},
@@ -38,7 +39,7 @@ def test_the_depth_is_prefilled_once_for_each_layout(engine, twin, preset, timer
     ]
     trials = [turns.trial(replace(BASE, **change)) for change in changes]
     assert [trial.status for trial in trials] == ["ok"] * 7, [trial.detail for trial in trials]
-    assert sorted(p.name for p in tmp_path.iterdir()) == ["f16-f16-0", "f16-f16-1", "q8_0-q8_0-0"]
+    assert [bool(trial.fill) for trial in trials] == [True, False, False, False, True, True, False]
 
 
 def test_a_snapshot_that_a_smaller_window_cache_refuses_is_made_again(engine, twin, timer):
@@ -49,6 +50,24 @@ def test_a_snapshot_that_a_smaller_window_cache_refuses_is_made_again(engine, tw
 def test_a_depth_inside_the_window(engine, twin, timer):
     turns = timer(engine, twin("tiny-swa"), depth=100)
     assert [turns.trial(replace(BASE, threads=n)).status for n in (1, 2, 2)] == ["ok"] * 3
+
+
+def test_a_draft_model_is_timed_at_depth_with_its_acceptance(engine, tiny, timer):
+    """The model drafts for itself, so a draft cache that lacked the depth would show."""
+    words = (*speculation.kind_args(engine, speculation.DRAFT, tiny.path), "--temp", "0")
+    least = next(f for f in ("--spec-draft-p-min", "--draft-p-min") if f in engine.support.flags)
+    turns = timer(engine, tiny)
+    for threads in (2, 2, 1):
+        trial = turns.trial(replace(BASE, threads=threads, extra=(*words, least, "0")))
+        assert trial.measurement, trial.detail
+        assert trial.measurement.acceptance > 0.3
+
+
+def test_a_drafter_never_sees_the_same_text_twice(packaged, tiny, timer):
+    turns = timer(packaged, tiny)
+    learning = replace(BASE, extra=("--spec-type", "ngram-mod"))
+    first, other, again = (turns.trial(learning, number=number).log for number in (1, 2, 1))
+    assert first == other != again
 
 
 def test_failures_are_results_and_the_next_trial_runs(packaged, tiny, timer):

@@ -6,17 +6,25 @@ from pathlib import Path
 import pytest
 
 from eke.errors import EkeError
+from eke.hardware import Gpu
+from eke.hardware.telemetry import CardState, State
 from eke.measure import Measurement, Trial, Workload
+from eke.model import read_model
 from eke.settings import Settings
 from eke.store import History
+from eke.store.staleness import changes_since
 
 WORKLOAD = Workload(100, 20, 10)
 WINNER = Settings(context=512, attention="eke", extra=("--alias", "'); DROP TABLE runs; --"))
 TAKEN = Measurement(WORKLOAD, 1.5, 2.5)
+STATE = State(cpu_mhz=3000, cards=(CardState(name="GTX 970", throttled=("heat",)),))
 
 
 def test_a_trial_is_on_disk_before_its_run_ends(packaged, tiny, machine):
-    trials = [Trial(WINNER, "ok", TAKEN, log="a.log"), Trial(Settings(), "failed", detail="died")]
+    trials = [
+        Trial(WINNER, "ok", replace(TAKEN, drafted=4), "", "a.log", False, ((100, 2.0),), STATE),
+        Trial(Settings(), "failed", detail="died", out_of_memory=True),
+    ]
     with History() as writer, History() as reader:
         run = writer.start_run("tune", tiny, machine, packaged, WORKLOAD)
         for count, trial in enumerate(trials, 1):
@@ -36,6 +44,24 @@ def test_the_last_winner_is_the_profile_of_that_model_and_machine(packaged, twin
         assert (profile.engine_path, profile.engine_identity) == (packaged.path, packaged.identity)
         assert history.profile(twin("tiny-moe"), machine) is None
         assert history.profile(model, replace(machine, cpu="another")) is None
+
+
+def test_a_profile_goes_stale_with_its_model_engine_driver_or_hardware(
+    packaged, build, tiny, twin, machine, tmp_path
+):
+    (path := tmp_path / "model.gguf").write_bytes(tiny.path.read_bytes())
+    model, card = read_model(path), Gpu("GTX 970", 4 << 30, (5, 2), (12, 4), "550.1")
+    then, now = (replace(machine, gpus=(c,)) for c in (card, replace(card, driver="550.2")))
+    with History() as history:
+        run = history.start_run("tune", model, then, packaged, WORKLOAD)
+        history.finish_run(run, {}, WINNER, TAKEN)
+        assert history.profile(model, then, packaged).stale == ()
+        assert history.profile(model, then, build("old")).stale == ("engine",)
+        assert history.profile(model, now).stale == ("driver",)
+        stamp = history.run(run).stamp
+    assert changes_since(stamp, machine) == ("hardware",)
+    path.write_bytes(twin("tiny-swa").path.read_bytes())
+    assert changes_since(stamp, then) == ("model",)
 
 
 def test_a_history_of_schema_1_opens_whole(tmp_path, tiny, machine):

@@ -6,6 +6,7 @@ How often it is right under noise is for `make bench-tune` to show.
 import itertools
 import math
 import random
+import signal
 from dataclasses import replace
 
 import pytest
@@ -233,6 +234,19 @@ def test_ctrl_c_gives_the_best_so_far_and_a_second_sitting_goes_on_from_it():
     assert slower_now.trials[1].settings not in [trial.settings for trial in first.trials]
     assert slower_now.trials[1].settings.attention == "eke"
     assert outcome.gain.value == pytest.approx(2.5)
+
+
+def test_ctrl_c_between_trials_waits_until_the_records_are_whole():
+    done = []
+
+    def on_lead(*_):
+        signal.raise_signal(signal.SIGINT)
+        done.append(len(bench.trials))
+
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    outcome = search(bench := Simulated({KERNEL: 0.5}), on_lead=on_lead)
+    assert signal.signal(signal.SIGINT, usual) is signal.default_int_handler
+    assert (outcome.interrupted, done) == (True, [len(bench.trials)])
 
 
 def test_a_kernel_that_was_asked_for_stays_even_if_slower():

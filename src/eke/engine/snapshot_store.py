@@ -36,7 +36,8 @@ def layout(server: Server) -> str | None:
         draft = [passed.mtp, passed.draft_cache, passed.draft and _stamp(str(passed.draft))]
     facts = [
         server.engine.identity,
-        server.model.identity,
+        server.model.identity,  # which samples the weights, and so can miss a small edit
+        [_stamp(str(shard)) for shard in server.model.shards],
         settings.cache_k or "f16",
         settings.cache_v or "f16",
         logs.flash_attention_on(server.process.log()),  # only the engine knows what "auto" became

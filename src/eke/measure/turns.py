@@ -9,7 +9,7 @@ from eke.engine import Engine, Server, logs
 from eke.engine.server import TIME_LIMIT
 from eke.engine.snapshot_store import SnapshotStore
 from eke.engine.speculation import has_draft_cache, speculates
-from eke.errors import EkeError, EngineError, EngineTimeout
+from eke.errors import BadInput, EkeError, EngineError, EngineTimeout
 from eke.hardware.telemetry import Watch
 from eke.measure.replies import Work, work_of
 from eke.measure.requests import WARM_UP_TOKENS, extend
@@ -107,6 +107,8 @@ class TurnTimer:
             with Watch(server.process.pid) as watch:
                 taken = self._measure(server, number, patience, empty or self.workload.cold > 0)
         except EkeError as error:
+            if isinstance(error, BadInput) and not self._loads:  # the user's own words
+                raise
             return self._failure(settings, error, patience if timed else None)
         log = str(server.process.log_path)
         return Trial(settings, "ok", taken, log=log, fill=tuple(self._fill), state=watch.state)

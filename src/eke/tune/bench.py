@@ -72,12 +72,13 @@ class RealBench:
             "candidate": asdict(candidate),
         }
         self.history.add_trial(self.run, trial, notes)
-        self.progress.note(_describe(trial, purpose))
         trial = replace(trial, settings=candidate)
         if trial.measurement and not any(earlier.measurement for earlier in self.sitting):
             self.on_first(trial)
         self.sitting.append(trial)
         self.trials.append(trial)
+        if purpose != "baseline" or trial.measurement or trial.out_of_memory:  # else an error
+            self.progress.note(_describe(trial, purpose))
         return trial
 
     def of(self, candidate: Settings) -> list[Trial]:

@@ -15,6 +15,7 @@ from eke.tune.choose import Chooser, Coverage
 from eke.tune.confirm import FINAL_PAIRS, Confirmation
 from eke.tune.costs import Costs
 from eke.tune.evidence import Evidence
+from eke.tune.gate import Gate
 from eke.tune.guide import Guide, Objection
 from eke.tune.outcome import Ladder, Outcome, Pair, Step
 from eke.tune.space import Change
@@ -71,20 +72,21 @@ class Search:
         self.best = baseline  # the leader
         self.steps: list[Step] = []
         self.costs = Costs(self.guide)
-        self._clock = 0.0
+        self._clock, self._gate = 0.0, Gate()
         self._vetted: set[Settings] = set()
         self._vetting = 0.0  # the longest that it has taken
 
     def run(self) -> Outcome:
         """Ctrl-C after the baseline's turn gives an outcome that is marked as interrupted."""
         self._budget = self.bench.remaining()
-        first = self._time_baseline()
-        try:
-            self._begin(first)
-            while not (outcome := self._search()):
-                self._lead()
-        except KeyboardInterrupt:
-            outcome = replace(self._outcome(self.best, "accepted"), interrupted=True)
+        with self._gate:
+            first = self._time_baseline()
+            try:
+                self._begin(first)
+                while not (outcome := self._search()):
+                    self._lead()
+            except KeyboardInterrupt:
+                outcome = replace(self._outcome(self.best, "accepted"), interrupted=True)
         self.steps = list(outcome.steps)
         for step in self.steps:
             self.on_step(step)
@@ -149,7 +151,8 @@ class Search:
         self, settings: Settings, patience: float | None, reserve: float, purpose: str
     ) -> Trial:
         before = self.bench.remaining()
-        trial = self.bench.trial(settings, patience, reserve, purpose)
+        with self._gate.opened():
+            trial = self.bench.trial(settings, patience, reserve, purpose)
         self._clock = self._budget - self.bench.remaining()
         self.costs.learn(trial, before - self.bench.remaining())
         return trial
@@ -190,7 +193,8 @@ class Search:
         if settings in self._vetted and not final:
             return True
         before = self.bench.remaining()
-        objection = self.vet(settings, final)
+        with self._gate.opened():
+            objection = self.vet(settings, final)
         self._vetting = max(self._vetting, before - self.bench.remaining())
         if objection:
             self.evidence.object(settings, objection)

@@ -43,8 +43,8 @@ class Sitting:
     def search(self, earlier: Sequence[Sequence[Past]], quick: bool) -> Outcome:
         count = len(self.options.changes(self.brief.baseline))
         self.progress.note(
-            f"{count} changes to try in {self.bench.remaining():.0f} s. The baseline's load, "
-            "prefill and turn will show how many trials that covers."
+            f"{count} changes to try in {self.bench.remaining():.0f} s. First the baseline, to "
+            "see how many trials that covers..."
         )
         return Search(
             self.bench,

@@ -1,0 +1,103 @@
+"""The search space on the machines of owners' reports: real headers and plans, described cards."""
+
+import functools
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.reported_machines import MACHINE, MACHINES
+from benchmarks.simulation import World, run
+from eke.engine.flags import server_command
+from eke.tune.fitting import Fitter
+from eke.tune.options import Options
+
+
+@pytest.fixture(scope="module")
+def options(tmp_path_factory):
+    @functools.cache
+    def make(name, **fixed):
+        reported = MACHINES[name]
+        fitter = Fitter(reported.stock(tmp_path_factory.mktemp("models")))
+        baseline = replace(reported.baseline(), **fixed)
+        return Options(fitter, baseline, frozenset(fixed), MACHINE, reported.workload)
+
+    return make
+
+
+def reach(options, *labels):
+    """The changes on offer after these, by label."""
+    offers = {c.label: c.settings for c in options.changes(options.baseline)}
+    for label in labels:
+        offers = {c.label: c.settings for c in options.changes(offers[label])}
+    return offers
+
+
+def words(options, candidate):
+    setup = options.fitter.setup(candidate)
+    command = server_command(setup.engine, setup.model, setup.settings)
+    return " ".join([*(f"{key}={value}" for key, value in command.env.items()), *command.argv])
+
+
+@pytest.mark.parametrize(
+    ("name", "labels", "expected"),
+    [
+        ("GTX 1060", ["engine engine-1", "experts in RAM"], "--n-cpu-moe"),
+        ("GTX 1060", ["engine engine-1", "the CPU alone"], "-dev none"),
+        ("GTX 1060", ["weights qwen-35b-moe-q3_k.gguf"], "q3_k.gguf"),
+        ("two 2080 Ti", ["split by tensor"], "-sm tensor"),
+        ("two 2080 Ti", ["split by row"], "-sm row"),
+        ("two 2080 Ti", ["more on GPU 1, CUDA1"], "-ts "),
+        ("two 2080 Ti", ["MTP", "draft depth 4"], "draft-mtp --spec-draft-n-max 4"),
+        ("two 2080 Ti", ["MTP", "q4_0 draft cache"], "-ctkd q4_0"),
+        ("three 2080 Ti", ["ngram-simple speculation"], "--spec-type ngram-simple"),
+        ("Hexagon", ["Hexagon's split by token"], "GGML_HEXAGON_FA_HEAD_SPLIT=0"),
+    ],
+)
+def test_a_change_reaches_the_command(options, name, labels, expected):
+    made = options(name)
+    assert expected in words(made, reach(made, *labels[:-1])[labels[-1]])
+    assert expected not in words(made, made.baseline)
+
+
+def test_what_would_not_fit_or_has_no_work_is_not_offered(options):
+    made = options("2080 Ti", context=98304, ubatch=2048)
+    offers = reach(made)
+    assert made.pruned["flash attention off"][1] == "does not fit"
+    assert not [text for text in offers if "flash" in text or "thread" in text or "kernel" in text]
+
+
+def test_a_fixed_placement_and_a_fixed_drafter_stay(options):
+    fixed = {"split_mode": "row", "tensor_split": "1,1", "extra": ("--spec-type", "draft-mtp")}
+    made = options("two 2080 Ti", **fixed)
+    offers = reach(made)
+    assert "draft depth 4" in offers
+    for candidate in offers.values():
+        line = words(made, candidate)
+        assert "-ts 1,1 -sm row" in line
+        assert (line.count("--spec-type"), "draft-mtp" in line) == (1, True)
+
+
+def test_out_of_memory_steps_down_to_less_on_the_card_and_then_ends(options):
+    made = options("GTX 1060")
+    candidate, free = reach(made, "engine engine-1")["experts in RAM"], []
+    while candidate:
+        free.append(made.fitter.fit(candidate).usages[0].free)
+        on_the_card = candidate
+        candidate = made.step_down(candidate, out_of_memory=True)
+    assert free[0] < free[1] < free[2]
+    assert on_the_card.cache_k == "q8_0"
+
+
+def test_the_970_gets_flash_attention_and_the_largest_weights(tmp_path):
+    world = World(replace(MACHINES["GTX 970"], unreported=0), tmp_path)
+    found = run(world, seed=0, budget=900)
+    assert (found.winner.flash_attn, found.winner.cache_k, found.winner.weights) == ("on", None, 0)
+    assert (found.regret, found.seconds <= 900) == (pytest.approx(1, abs=0.03), True)
+
+
+@pytest.mark.native  # listing its grid takes a minute
+def test_the_1060_gets_the_opposite(tmp_path):
+    world = World(replace(MACHINES["GTX 1060"], unreported=0), tmp_path)
+    winner = run(world, seed=0, budget=world.grid_seconds / 5).winner
+    assert (winner.flash_attn, winner.cache_k, winner.weights) == ("off", "q8_0", 1)
+    assert world.fitter.setup(winner).settings.n_cpu_moe
