@@ -65,7 +65,7 @@ class Belief:
         self._spreads: list[float] = []
         self._surprises: list[float] = []
         self._solved: tuple[Array, Array, Array] | None = None
-        self._loadings = np.zeros((0, 0))
+        self._loadings, self._columns = np.zeros((0, 0)), dict[str, Array]()
         self._outliers = np.zeros(0)  # more variance for the trials that the others contradict
 
     def differences(self, settings: Settings) -> list[tuple[str, object]]:
@@ -99,11 +99,13 @@ class Belief:
     def see(self, sighting: Sighting) -> None:
         self.effects(sighting.settings)
         self.sightings.append(sighting)
-        self._outliers = np.append(self._outliers, 0)
+        self._outliers, self._columns = np.append(self._outliers, 0), {}
         count = len(self.sightings)
-        if count < 30 or count % (5 if count < 100 else 10) == 0:
+        if count < 30 or count % (5 if count < 100 else 10 if count < 200 else 20) == 0:
             self._learn()
-        self._solved = None
+            self._solved = None
+        elif self._solved:
+            self._solved = self._extended(*self._solved[:2])
 
     def view(self, candidates: Sequence[Settings], clock: float | None = None) -> View:
         """`clock` is the time in the last sitting; by default, that of its last trial."""
@@ -154,7 +156,9 @@ class Belief:
         return [float(pace) for pace in np.exp(walked - walked.min())]
 
     def _column(self, name: str) -> Array:
-        return np.array([getattr(sighting, name) for sighting in self.sightings], float)
+        if name not in self._columns:
+            self._columns[name] = np.array([getattr(s, name) for s in self.sightings], float)
+        return self._columns[name]
 
     def _indicators(self, candidates: Sequence[Settings]) -> Array:
         rows = [self.effects(candidate) for candidate in candidates]
@@ -195,8 +199,7 @@ class Belief:
         covariance = self._kernel(seen, seen) + np.equal.outer(sittings, sittings)
         covariance += PER_LOAD**2 * np.equal.outer(loads, loads)
         covariance += np.diag(np.square(self._column("extra_noise")) + self._outliers)
-        waits = self._column("wait")
-        return seen, covariance, np.log(waits / waits[0]) - self._prior_mean(seen)
+        return seen, covariance, self._residuals(seen)
 
     def _solve(self) -> tuple[Array, Array, Array]:
         if self._solved is None:
@@ -205,6 +208,22 @@ class Belief:
             inverse = np.asarray(np.linalg.inv(covariance), np.float64)
             self._solved = seen, inverse, inverse @ residuals
         return self._solved
+
+    def _extended(self, seen: Array, inverse: Array) -> tuple[Array, Array, Array]:
+        """The solution with the last sighting added, without inverting again."""
+        last = self.sightings[-1]
+        seen = np.vstack([seen, self._indicators([last.settings])])
+        walked = self.walk**2 * np.minimum(self._column("clock"), last.clock) / 100
+        row = self._kernel(seen[-1:], seen)[0] + PER_LOAD**2 * (self._column("load") == last.load)
+        row += (self._column("sitting") == last.sitting) * (1 + walked)
+        direction = np.append(inverse @ row[:-1], -1)
+        unexplained = self.noise**2 + last.extra_noise**2 - row @ direction
+        inverse = np.pad(inverse, (0, 1)) + np.outer(direction, direction / unexplained)
+        return seen, inverse, inverse @ self._residuals(seen)
+
+    def _residuals(self, seen: Array) -> Array:
+        waits = self._column("wait")
+        return np.log(waits / waits[0]) - self._prior_mean(seen)
 
     def _learn(self) -> None:
         """The noise and the walk become their means over the grid, weighted by fit."""

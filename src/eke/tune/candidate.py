@@ -28,11 +28,15 @@ class Candidate(Settings):
     draft_cache: str | None = None
 
     @functools.cached_property
-    def _hash(self) -> int:
-        return hash(tuple(getattr(self, field.name) for field in fields(self)))
+    def _key(self) -> tuple[int, tuple[object, ...]]:  # the search looks candidates up all the time
+        values = tuple(getattr(self, field.name) for field in fields(self))
+        return hash(values), values
 
-    def __hash__(self) -> int:  # the search looks candidates up all the time
-        return self._hash
+    def __hash__(self) -> int:
+        return self._key[0]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Candidate) and self._key == other._key
 
 
 @dataclass(frozen=True)

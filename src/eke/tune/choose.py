@@ -13,9 +13,9 @@ from eke.tune.costs import Costs
 from eke.tune.evidence import SURE, Evidence
 from eke.tune.space import Change
 
-MOST_TRIALS = 300
+MOST_TRIALS = 500
 # The worth of a trial, as a share of the wait, below which the search ends.
-_ENOUGH, _ENOUGH_IF_QUICK = 0.00015, 0.01
+_ENOUGH, _ENOUGH_IF_QUICK = 0.00005, 0.01
 _RUNNERS_UP = 4
 _BLENDS, _BLENDED, _DOUBTED = 3, 4, 8
 

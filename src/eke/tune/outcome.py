@@ -91,8 +91,10 @@ class Ladder:
             if details := evidence.stopped.get(settings) or next(stops, None):
                 return Step(change, "too slow", detail=details[-1])
         step = self._step(top, change, "no clear gain")
-        slower = step.gain and step.gain.interval and step.gain.interval[1] < 1
-        return replace(step, verdict="slower") if slower else step
+        low, high = (step.gain and step.gain.interval) or (1, 1)
+        if low > 1:
+            return replace(step, detail="ahead, but a change must be 99% sure")
+        return replace(step, verdict="slower") if high < 1 else step
 
     def _step(self, below: Settings, change: Change, verdict: str, detail: str = "") -> Step:
         taken = self.evidence.taken

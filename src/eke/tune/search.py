@@ -173,7 +173,7 @@ class Search:
     def _fresh_turn(self, settings: Settings) -> Measurement | None:
         side = "without" if settings == self.baseline else "with"
         trial = self._trial(settings, self._hung(settings), 0, f"{side} {CONFIRMING}")
-        if not trial.measurement and settings != self.baseline:
+        if trial.measurement or settings != self.baseline:  # for the ladder: the choice is made
             self._add(trial, None)
         return trial.measurement
 

@@ -38,6 +38,7 @@ class Sitting:
             self.fitter, brief.baseline, brief.fixed, machine, brief.workload, required
         )
         self.vetter = Vetter(bench, self.options, choices.checks, choices.max_drift)
+        self._announced = 1.0
         bench.on_first = self._learn_defaults
 
     def search(self, earlier: Sequence[Sequence[Past]], quick: bool) -> Outcome:
@@ -77,7 +78,9 @@ class Sitting:
         )
 
     def _lead(self, change: Change, gain: Estimate) -> None:
-        self.progress.note(f"{'':12}leading: {change.label}, about {gain.value:.2f}× the baseline")
+        if gain.value > 1.05 * self._announced:  # near equals swap the lead all the time
+            self._announced = gain.value
+            self.progress.note(f"{'':12}leading: {change.label}, about {gain.value:.2f}× so far")
 
     def result(self, found: Outcome, started: float) -> Tuning:
         """With each candidate replaced by the settings that it stands for."""

@@ -1,0 +1,93 @@
+"""The commands that read the history, on real runs. The page is opened in Chromium."""
+
+import contextlib
+import shutil
+import sqlite3
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from eke.engine import Command
+
+NAME = "<img src=x onerror=alert(1)> & $a^{$.gguf"
+HEADINGS = ["The ladder", "Speed against depth", "Memory", "Not taken", "The machine"]
+
+
+@contextlib.contextmanager
+def opened(path):
+    """Fails if the page asks for anything else, or has an error."""
+    assert shutil.which("chromium"), "install the packages in .ci/packages"
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page, events = browser.new_page(offline=True), []
+        page.on("request", lambda request: events.append(request.url))
+        page.on("console", lambda message: events.append(message.text))
+        page.goto(Path(path).as_uri())
+        yield page
+        browser.close()
+    assert [event for event in events if not event.startswith("data:")] == [Path(path).as_uri()]
+
+
+def charts(page):
+    return page.locator("img").evaluate_all("all => all.map(image => image.naturalWidth > 0)")
+
+
+def test_a_tuning_run_is_listed_shown_compared_exported_and_drawn(eke, packaged, tiny, tmp_path):
+    shutil.copy(tiny.path, model := tmp_path / NAME)
+    turn = ["--depth", 256, "-p", 64, "-n", 4, "--quick", "--budget", 30]
+    fixed = ["--attention", "eke", "-t", 2, "-ub", 64]
+    found = eke.json("tune", model, "--engine", packaged.path, *turn, *fixed)
+    command = Command(found["command"], found["env"]).shell()
+
+    assert eke("export").stdout == command + "\n"
+    assert eke("history", 1).stdout.endswith(command + "\n")
+    assert len(eke.json("history", 1)["trials"]) == found["trials"]
+    at_depth = eke.json("compare", 1)["rows"][-1]
+    ratio = found["best"]["speed_tg"] / found["baseline"]["speed_tg"]
+    assert (at_depth["n_kv"], at_depth["decode"]["ratio"]) == (256, pytest.approx(ratio))
+
+    written = eke.json("report", "-o", tmp_path / "a page.html", "--plot", tmp_path / "p.svg")
+    assert "eke's attention kernel" in "".join(
+        ElementTree.parse(written["plot"]).getroot().itertext()
+    )
+    with opened(written["path"]) as page:
+        assert page.inner_text("h1") == NAME
+        assert page.inner_text("pre") == command
+        assert page.locator("h2").all_inner_texts() == HEADINGS
+        assert f"{found['gain']:.2f}×" in page.inner_text(".headline")
+        assert charts(page) == [True] * 4
+        cut_off = "all => all.filter(box => box.scrollWidth > box.clientWidth).length"
+        assert page.locator(".scroll").evaluate_all(cut_off) == 0
+        page.set_viewport_size({"width": 360, "height": 700})
+        assert page.locator("html").evaluate_all(cut_off) == 0
+
+    model.unlink()
+    assert "stale profile: the model changed" in eke("history").stdout
+    assert "The model changed after run 1" in eke("export", "--format", "llama-swap").stderr
+
+
+def test_a_sweep_is_kept_and_its_printed_table_compares_as_equal(eke, packaged, tiny, tmp_path):
+    swept = eke("sweep", tiny.path, "--engine", packaged.path, "-c", 128, "-ub", 64, "-r", 2)
+    (tmp_path / "pasted").write_text(swept.stdout)
+    rows = eke.json("compare", 1, tmp_path / "pasted")["rows"]
+    ratios = [row[phase]["ratio"] for row in rows for phase in ("prefill", "decode")]
+    assert ratios == pytest.approx([1] * 4, abs=0.01)
+    with opened(eke.json("report", "-o", tmp_path / "sweep.html")["path"]) as page:
+        assert charts(page) == [True]
+    assert "Run 1 is a sweep" in eke.error(2, "export", 1)
+    assert "There is no run 7" in eke.error(2, "report", 7)
+    assert "PNG or SVG" in eke.error(2, "report", "--plot", "x.pdf")
+
+
+@pytest.mark.parametrize("schema", [1, 2])
+def test_a_run_of_each_released_schema_is_shown(eke, home, tmp_path, schema):
+    dump = Path(__file__).parents[1] / "store" / f"tuned-{schema}.sql"
+    with contextlib.closing(sqlite3.connect(home / "history.db")) as db:
+        db.executescript(dump.read_text(encoding="utf-8"))
+    assert [run["profile"] for run in eke.json("history")["runs"]] == [True]
+    assert "eke's attention kernel" in eke("history", 1).stdout
+    assert "-fa on" in eke("export").stdout
+    assert eke.json("compare", 1)["rows"][-1]["n_kv"] == 256
+    assert "The ladder" in Path(eke.json("report", "-o", tmp_path / "p")["path"]).read_text()
