@@ -51,6 +51,7 @@ ALIASES = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         ("prompt: a", "checks nothing"),
         ("prompt: a\nexpects: b", "case 1: expects"),
         ("prompt: a\nexpect: '('", "no regular expression"),
+        ("prompt: a\nexpect:", "an empty pattern"),
         ("prompt: a\ntool_calls: x", "not among its tools"),
         ('{"prompt": "a",\n]', "line 2, is not JSON"),
         ("- {prompt: a, expect: b}\n" * 65, "Give 1 to 64"),

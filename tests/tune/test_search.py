@@ -140,6 +140,17 @@ def test_a_gain_that_fresh_pairs_do_not_repeat_is_taken_back(later, verdict):
     assert verdicts(outcome)["eke's attention kernel"] == verdict
 
 
+def test_pairs_that_leave_a_gain_in_doubt_are_extended():
+    class Shaky(Simulated):
+        def trial(self, settings, patience, reserve, purpose):
+            first = purpose == f"with {CONFIRMING}" and purpose not in self.purposes
+            self.factors = {KERNEL: 1.1 if first else 0.7}
+            return super().trial(settings, patience, reserve, purpose)
+
+    outcome = search(Shaky({}), quick=True)
+    assert (outcome.settings.attention, outcome.gain.samples > 2) == ("eke", True)
+
+
 @pytest.mark.parametrize(("budget", "load"), [(45, 0), (80, 0), (130, 0), (450, 60), (900, 60)])
 def test_the_budget_holds_the_largest_gain_and_its_confirmation(budget, load):
     bench = Simulated({KERNEL: 0.3, Q8: 0.7}, budget, load=load)

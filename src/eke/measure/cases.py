@@ -44,6 +44,8 @@ class Case(_Strict):
     @classmethod
     def _compiled(cls, patterns: list[str]) -> list[str]:
         for pattern in patterns:
+            if not pattern:
+                raise ValueError("an empty pattern matches every reply")
             try:
                 re.compile(pattern)
             except (re.error, OverflowError) as error:

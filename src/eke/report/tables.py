@@ -119,4 +119,4 @@ def _is_data(keys: list[str], cells: list[str], fenced: bool) -> bool:
         return len(filled) >= 2 and all(map(_NUMBER.fullmatch, filled[:2]))
     if "test" in keys and any(re.match(r"(pp|tg) ?\d", cell) for cell in cells):
         return fenced or len(cells) > keys.index("test")
-    return "n_gen" in keys and len(cells) > len(keys) // 2 and any(map(str.isdigit, cells))
+    return "n_gen" in keys and len(cells) > len(keys) // 2 and any(map(_NUMBER.fullmatch, cells))

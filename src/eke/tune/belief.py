@@ -223,7 +223,7 @@ class Belief:
 
     def _residuals(self, seen: Array) -> Array:
         waits = self._column("wait")
-        return np.log(waits / waits[0]) - self._prior_mean(seen)
+        return np.asarray(np.log(waits / waits[0]) - self._prior_mean(seen))
 
     def _learn(self) -> None:
         """The noise and the walk become their means over the grid, weighted by fit."""

@@ -81,11 +81,10 @@ class Chooser:
         evidence = self.evidence
         if not evidence.may_win(field[0]):  # then any that may is a gain, however slow
             return np.array([settings not in evidence.taken for settings in field])
-        if self.quick:
-            return value > _ENOUGH_IF_QUICK
+        enough = _ENOUGH_IF_QUICK if self.quick else _ENOUGH
         # A rule of thumb never rules a change out.
         untried = np.array([evidence.untried(settings) for settings in field])
-        return np.asarray(untried | (value > _ENOUGH) & (len(self.belief.sightings) < MOST_TRIALS))
+        return np.asarray(untried | (value > enough) & (len(self.belief.sightings) < MOST_TRIALS))
 
     def _rivals(self, leader: Settings) -> dict[Settings, str]:
         """The leader, then all that it is to be compared with, each with its label."""

@@ -12,8 +12,10 @@ from eke.tune.evidence import Evidence
 from eke.tune.judge import MIN_GAIN, judge, judge_unfinished
 from eke.tune.outcome import Pair, gains
 
-FINAL_PAIRS, _MOST_PAIRS = 4, 60
+FINAL_PAIRS, _MOST_PAIRS, _MORE = 4, 60, 8
 _QUICK_PAIRS = (2, 6)
+
+Timer = Callable[[Settings], Measurement | None]
 
 
 class Confirmation:
@@ -33,21 +35,27 @@ class Confirmation:
         needed = math.ceil((4 * noise / max(gain - deviation, 0.01)) ** 2)
         self.wanted = max(fewest, min(needed, most))
         self.pairs: list[Pair] = []
+        self.finished = False  # whether it had all the pairs that it wanted
 
-    def run(
-        self, time: Callable[[Settings], Measurement | None], remaining: Callable[[], float]
-    ) -> None:
-        """The number of pairs is fixed beforehand, and only a plain verdict ends them sooner."""
-        while len(self.pairs) < self.wanted and not self._plain():
+    def run(self, time: Timer, remaining: Callable[[], float]) -> None:
+        """Only a plain verdict ends the pairs early. A gain that they leave in doubt gets one
+        extension: each further look would give luck another chance."""
+        self.finished = self._run_to(self.wanted, time, remaining)
+        if self.finished and self.gain and self.gain.value > MIN_GAIN and not self.confirmed:
+            self.finished = self._run_to(self.wanted + max(self.wanted, _MORE), time, remaining)
+
+    def _run_to(self, count: int, time: Timer, remaining: Callable[[], float]) -> bool:
+        while len(self.pairs) < count and not self._plain():
             if remaining() < self.price / (2 if len(self.pairs) < 2 else 1):
-                return
+                return False
             # The one that ran last goes first. That saves a load, and AB BA cancels a drift.
             order, done = [self.winner, self.baseline], {}
             for settings in reversed(order) if self.costs.running == self.baseline else order:
                 if not (taken := time(settings)):
-                    return
+                    return False
                 done[settings] = taken
             self.pairs.append((done[self.baseline], done[self.winner]))
+        return True
 
     @property
     def gain(self) -> Estimate | None:

@@ -75,7 +75,7 @@ class Evidence:
             self.taken.setdefault(settings, []).append(taken)
             self._tried.update(self.belief.effects(settings))
             # What speculation gains depends on the text, which differs between turns.
-            by_text = 0.15 * min(1, taken.accepted / taken.workload.generate)
+            by_text = 0.2 * min(1, taken.drafted / taken.workload.generate)
             wait = taken.wait_seconds
             self.belief.see(Sighting(settings, wait, clock, sitting, self._loads, by_text))
         elif trial.status == "too slow" and patience and settings not in self.taken:

@@ -100,12 +100,19 @@ class Ladder:
         taken = self.evidence.taken
         pairs = tuple(zip(taken.get(below, ()), taken.get(change.settings, ()), strict=False))
         gain = self.belief.gain(below, change.settings)
-        return Step(change, verdict, pairs, detail, gain, self.fitted(change.settings))
+        return Step(change, verdict, pairs, detail, gain, self.fitted(change.settings, below))
 
-    def fitted(self, settings: Settings) -> Measurement:
-        """Prefill and decode share the wait as they did in the trials most like these settings."""
+    def fitted(self, settings: Settings, below: Settings | None = None) -> Measurement:
+        """Prefill and decode share the wait as they did in the trials most like these settings,
+        above all in what sets them apart from `below`."""
         taken, mine = self.evidence.taken, set(self.belief.effects(settings))
-        alike = typical(taken[min(taken, key=lambda s: len(mine ^ set(self.belief.effects(s))))])
+        new = mine - set(self.belief.effects(below or settings))
+
+        def unlikeness(other: Settings) -> tuple[int, int]:
+            its = set(self.belief.effects(other))
+            return len(new - its), len(mine ^ its)
+
+        alike = typical(taken[min(taken, key=unlikeness)])
         wait = self.baseline.wait_seconds / self.belief.gain(self.evidence.baseline, settings).value
         scale = wait / alike.wait_seconds
         return replace(

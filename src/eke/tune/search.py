@@ -223,7 +223,7 @@ class Search:
         winner = confirmation.winner
         if not confirmation.confirmed and self.evidence.may_win(self.baseline):
             outcome = self._outcome(winner, "not confirmed", confirmation.shortfall)
-            settled = outcome.settled and len(confirmation.pairs) >= FINAL_PAIRS
+            settled = outcome.settled and confirmation.finished
             return replace(outcome, settings=self.baseline, best=outcome.baseline, settled=settled)
         if not confirmation.pairs:
             return self._outcome(winner, "accepted")
