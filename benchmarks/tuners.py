@@ -16,7 +16,7 @@ from eke.engine.flags import settings_args
 from eke.engine.process import Process, run
 from eke.errors import EngineError
 from eke.hardware import detect_machine
-from eke.measure import Workload
+from eke.measure import Workload, answers
 from eke.measure.turns import TurnTimer
 from eke.model import open_model
 from eke.progress import Progress
@@ -64,13 +64,19 @@ def optimus(folder, engine, model, budget):
     }, seconds
 
 
-def race(engine, model, workload, rivals, rounds):
-    """Each rival's turn in each round. A round has one text, and reverses the last one's order."""
-    taken = {name: [] for name in rivals}
+@contextlib.contextmanager
+def _timer(engine, model, workload):
     with (
         snapshots.snapshot_folder() as folder,
         contextlib.closing(TurnTimer(engine, model, workload, folder, math.inf)) as timer,
     ):
+        yield timer
+
+
+def race(engine, model, workload, rivals, rounds):
+    """Each rival's turn in each round. A round has one text, and reverses the last one's order."""
+    taken = {name: [] for name in rivals}
+    with _timer(engine, model, workload) as timer:
         for number in range(rounds):
             for name in list(rivals)[:: -1 if number % 2 else 1]:
                 trial = timer.trial(rivals[name], number=5000 + number)
@@ -116,3 +122,17 @@ def report(engine_folder, budget, peer, rounds):
     heading = ["winner of", "settings", "tuned, s", "its own claim", "prefill t/s", "decode t/s"]
     heading += ["against defaults", *["against llama-optimus"] * bool(peer)]
     return table(f"The sample at depth {WORKLOAD.depth}, {rounds} rounds", heading, rows, names=2)
+
+
+def drifts(engine_folder):
+    """What the vet would score each cache type, as tune measures it."""
+    engine, model, found = open_engine(engine_folder or native_engine()), open_model(), {}
+    stock = Settings(context=8192, attention="stock")
+    caches = [("f16", "f16"), ("q8_0", "q8_0"), ("q8_0", "q4_0"), ("q4_0", "q4_0")]
+    with _timer(engine, model, WORKLOAD) as timer:
+        ours = (replace(stock, attention="eke", cache_k=k, cache_v=v) for k, v in caches)
+        for settings in (stock, *ours):
+            found[settings.cache_k, settings.cache_v] = timer.probabilities(settings)
+    scores = {cache: answers.drift(found[None, None], found[cache]) for cache in caches}
+    rows = [[*cache, f"{d.divergence:.4f}", f"{d.same_top:.0%}"] for cache, d in scores.items()]
+    return table("Drift", ["K", "V", "nats a token", "same top token"], rows, names=2)

@@ -2,6 +2,7 @@
 
 `simulated` runs the search on machines built from owners' reports. `real` tunes the sample model,
 and races the winner against the defaults and against llama-optimus; run nothing else meanwhile.
+`drift` scores each cache type against the reference.
 """
 
 import argparse
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from eke.errors import EkeError
 
-PARTS = ("simulated", "real")
+PARTS = ("simulated", "real", "drift")
 
 
 def parse():
@@ -41,6 +42,8 @@ def main():
         print(simulation.report(options.machines, seeds, options.unreported, budget), flush=True)
     if "real" in options.parts:
         print(tuners.report(options.engine, options.budget, options.optimus, options.rounds))
+    if "drift" in options.parts:
+        print(tuners.drifts(options.engine))
 
 
 if __name__ == "__main__":

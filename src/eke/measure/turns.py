@@ -11,6 +11,7 @@ from eke.engine.snapshot_store import SnapshotStore
 from eke.engine.speculation import has_draft_cache, speculates
 from eke.errors import BadInput, EkeError, EngineError, EngineTimeout
 from eke.hardware.telemetry import Watch
+from eke.measure import answers
 from eke.measure.replies import Work, work_of
 from eke.measure.requests import WARM_UP_TOKENS, extend
 from eke.measure.script import BuiltIn, Script, text_tokens
@@ -113,11 +114,13 @@ class TurnTimer:
         log = str(server.process.log_path)
         return Trial(settings, "ok", taken, log=log, fill=tuple(self._fill), state=watch.state)
 
-    def at_depth(self, settings: Settings) -> tuple[Server, list[int]]:
-        """A server whose slot holds the opening, and those tokens. Send it a longer prompt."""
+    def probabilities(self, settings: Settings) -> answers.Probabilities:
+        """Over real text that follows the cached depth."""
         server = self.serve(settings)
         self._reach_depth(server, None)
-        return server, self._opening
+        room = (settings.context or 1 << 20) // settings.streams - len(self._opening) - 2
+        text = text_tokens(server, "chat", min(answers.POSITIONS, room), start=0.96)
+        return answers.probabilities(server, self._opening, text, self.limit)
 
     def forget_slot(self) -> None:
         """Call it after sending the server a prompt that does not begin with the opening."""

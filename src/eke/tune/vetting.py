@@ -8,7 +8,6 @@ from eke.hardware.sizes import MIB
 from eke.measure import answers
 from eke.measure.answers import Drift, Probabilities
 from eke.measure.cases import Case
-from eke.measure.script import text_tokens
 from eke.settings import Settings
 from eke.tune.bench import RealBench
 from eke.tune.candidate import Candidate, as_candidate
@@ -16,7 +15,7 @@ from eke.tune.guide import Objection
 from eke.tune.headroom import headroom
 from eke.tune.options import Options
 
-# In nats a token. docs/tuning.md has what lossless and lossy changes score against them.
+# In nats a token. docs/tuning-accuracy.md has what lossless and lossy changes score against them.
 MAX_CACHE_DRIFT, MAX_WEIGHTS_DRIFT = 0.01, 0.1
 
 
@@ -106,14 +105,8 @@ class Vetter:
         return self._references[candidate]
 
     def _probabilities(self, candidate: Candidate) -> Probabilities:
-        """Over real text that follows the cached depth."""
-        bench, timer = self.bench, self.bench.timer
-        bench.doing("Reading token probabilities")
-        settings = bench.select(candidate, 0)
-        server, opening = timer.at_depth(settings)
-        room = (settings.context or 0) // settings.streams - len(opening) - 2
-        text = text_tokens(server, "chat", min(answers.POSITIONS, room), start=0.96)
-        return answers.probabilities(server, opening, text, timer.limit)
+        self.bench.doing("Reading token probabilities")
+        return self.bench.timer.probabilities(self.bench.select(candidate, 0))
 
     def _failed_check(self, candidate: Candidate, final: bool) -> Objection | None:
         passed = self._passed.setdefault(self.options.answers(candidate), set())
