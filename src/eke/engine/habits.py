@@ -22,10 +22,10 @@ class Habits:
     multiplies_hybrid_cache: bool = False  # by the slots: a fault mended in February 2026
     expert_cache: bool = False  # has --moe-cache-mib
     blas: bool = True  # and so converts a matrix to floats to multiply by it
-    saves_draft: bool = False  # a saved slot holds the draft's cache too
     draft_depth: int = 16
     checkpoints: int = 32  # for each slot
     prompt_cache_mib: int = 8192
+    saves_draft: bool = False  # a saved slot holds the draft's cache too
 
 
 def learn_habits(help_text: str, flags: frozenset[str], files: Sequence[Path]) -> Habits:
