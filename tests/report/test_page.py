@@ -7,9 +7,9 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from eke.engine import Command
+from tests.browser import chromium
 
 NAME = "<img src=x onerror=alert(1)> & $a^{$.gguf"
 HEADINGS = ["The ladder", "Speed against depth", "Memory", "Not taken", "The machine"]
@@ -18,16 +18,9 @@ HEADINGS = ["The ladder", "Speed against depth", "Memory", "Not taken", "The mac
 @contextlib.contextmanager
 def opened(path):
     """Fails if the page asks for anything else, or has an error."""
-    assert shutil.which("chromium"), "install the packages in .ci/packages"
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page, events = browser.new_page(offline=True), []
-        page.on("request", lambda request: events.append(request.url))
-        page.on("console", lambda message: events.append(message.text))
-        page.goto(Path(path).as_uri())
+    with chromium(address := Path(path).as_uri(), offline=True) as (page, asked):
         yield page
-        browser.close()
-    assert [event for event in events if not event.startswith("data:")] == [Path(path).as_uri()]
+    assert [url for url in asked if not url.startswith("data:")] == [address]
 
 
 def charts(page):

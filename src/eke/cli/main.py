@@ -9,7 +9,20 @@ from typing import Annotated
 
 import typer
 
-from eke.cli import compare, engine, export, history, plan, report, sample, sweep, tune, twin
+from eke.cli import (
+    cache,
+    compare,
+    engine,
+    export,
+    history,
+    plan,
+    report,
+    sample,
+    serve,
+    sweep,
+    tune,
+    twin,
+)
 from eke.errors import BadInput, EkeError, first_line
 
 app = typer.Typer(
@@ -20,9 +33,18 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _RESULTS = (history.history, compare.compare, report.report, export.export)
-for command in (plan.plan, tune.tune, sweep.sweep, *_RESULTS, sample.sample, twin.twin):
+for command in (
+    plan.plan,
+    tune.tune,
+    serve.serve,
+    sweep.sweep,
+    *_RESULTS,
+    sample.sample,
+    twin.twin,
+):
     app.command()(command)
 app.add_typer(engine.app, name="engine")
+app.add_typer(cache.app, name="cache")
 
 
 @app.callback(invoke_without_command=True)
@@ -37,7 +59,7 @@ def root(
 
         print(f"eke {version('eke')}" if show_version else context.get_help())
         raise typer.Exit
-    if context.obj and context.invoked_subcommand not in ("plan", "tune", "sweep"):
+    if context.obj and context.invoked_subcommand not in ("plan", "tune", "serve", "sweep"):
         raise BadInput(f"eke {context.invoked_subcommand} passes no words on. Drop those after --.")
 
 

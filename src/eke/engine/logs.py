@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+NO_CAUSE = "it gave no reason"
 _PREFIX = re.compile(r"^\d+\.\d\d\.\d{3}\.\d{3} [A-Z] ")
 # Most telling first. The dry run of --fit repeats a later error in vaguer words.
 _CAUSES = (
@@ -52,14 +53,14 @@ def kernel_report(log: str) -> KernelReport:
     )
 
 
-def cause(log: str) -> str:
-    """The line that best explains a death."""
+def cause(log: str, vague: bool = True) -> str:
+    """The line that best explains a death. With `vague`, any that speaks of an error will do."""
     lines = [_PREFIX.sub("", line).strip() for line in log.splitlines() if line.strip()]
-    for pattern in _CAUSES:
+    for pattern in _CAUSES if vague else _CAUSES[:1]:
         for line in lines[-200:]:
             if re.search(pattern, line, re.IGNORECASE):
                 return line[:240].rstrip(".")
-    return "it gave no reason"
+    return NO_CAUSE
 
 
 def out_of_memory(failure: str) -> bool:

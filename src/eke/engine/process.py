@@ -3,54 +3,90 @@
 import contextlib
 import os
 import shlex
-import signal
 import subprocess
+import threading
 import time
 import uuid
+from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import IO, Self
 
 from eke.engine import logs
+from eke.engine.exits import describe_exit
+from eke.engine.rolling import RollingLog
 from eke.engine.tether import Tether
 from eke.errors import EngineError, EngineTimeout
 from eke.files import data_dir
 
+__all__ = ["Process", "describe_exit", "run"]
+
 # These would change a run behind the back of its Settings.
 _WITHHELD = ("LLAMA_ARG_", "LLAMA_LOG_", "LLAMA_API_KEY", "GGML_BACKEND_PATH", "EKE_FA_")
+_REMEMBERED = 2000  # lines, from each end of a rolling log
 
 
 class Process:
-    """A running program whose whole output goes to a log file of its own."""
+    """A running program whose whole output goes to a log file of its own, or to `output`."""
 
-    def __init__(self, argv: Sequence[str], env: Mapping[str, str]) -> None:
+    def __init__(
+        self, argv: Sequence[str], env: Mapping[str, str], output: RollingLog | None = None
+    ) -> None:
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
-        self.log_path = data_dir("logs") / f"{stamp}.log"
+        self.log_path = output.path if output else data_dir("logs") / f"{stamp}.log"
+        shown = (f"{key}={value}" for key, value in env.items() if key != "LLAMA_API_KEY")
+        command = f"$ {shlex.join([*shown, *argv])}"
+        self._pump: threading.Thread | None = None
+        if output:
+            output.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {command}")
+            self._start(argv, env, subprocess.PIPE)
+            self._head, self._tail = list[str](), deque[str](maxlen=_REMEMBERED)
+            self._pump = threading.Thread(target=self._copy, args=[output], daemon=True)
+            self._pump.start()
+        else:
+            with self.log_path.open("ab", buffering=0) as log:
+                self._log_start = log.write(os.fsencode(f"{command}\n"))
+                self._start(argv, env, log)
+
+    def _start(self, argv: Sequence[str], env: Mapping[str, str], sink: IO[bytes] | int) -> None:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_WITHHELD)}
-        words = [*(f"{key}={value}" for key, value in env.items()), *argv]
-        with self.log_path.open("ab", buffering=0) as log:
-            self._log_start = log.write(os.fsencode(f"$ {shlex.join(words)}\n"))
-            tether = Tether()
-            try:
-                self._child = tether.start(
-                    list(argv),
-                    env={**inherited, **env},
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                )
-            except OSError as error:
-                tether.cut()
-                raise EngineError(
-                    f"Cannot run {argv[0]} ({error.strerror}). Use a build for this system."
-                ) from error
+        tether = Tether()
+        try:
+            self._child = tether.start(
+                list(argv),
+                env={**inherited, **env},
+                stdin=subprocess.DEVNULL,
+                stdout=sink,
+                stderr=subprocess.STDOUT,
+            )
+        except OSError as error:
+            tether.cut()
+            raise EngineError(
+                f"Cannot run {argv[0]} ({error.strerror}). Use a build for this system."
+            ) from error
         self._tether: Tether | None = tether
+
+    def _copy(self, output: RollingLog) -> None:
+        assert self._child.stdout
+        with self._child.stdout as pipe:
+            while data := pipe.readline(1 << 14):
+                output.write(line := data.decode(errors="replace").rstrip("\r\n"))
+                (self._head if len(self._head) < _REMEMBERED else self._tail).append(line[:1000])
 
     @property
     def pid(self) -> int:
         return self._child.pid
 
+    @property
+    def exit_code(self) -> int | None:
+        return self._child.returncode
+
     def log(self) -> str:
-        return self.log_path.read_bytes()[self._log_start :].decode(errors="replace")
+        """From a rolling log, only this process's first and last lines."""
+        if not self._pump:
+            return self.log_path.read_bytes()[self._log_start :].decode(errors="replace")
+        if self.exit_code is not None:
+            self._pump.join(1)
+        return "\n".join([*self._head, *self._tail.copy()])
 
     def ended(self, within: float = 0) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -84,6 +120,8 @@ class Process:
             tether.cut()
             self._child.kill()
             self._child.wait()
+            if self._pump:
+                self._pump.join(5)
 
     def __enter__(self) -> Self:
         return self
@@ -98,10 +136,3 @@ def run(argv: Sequence[str], env: Mapping[str, str], doing: str, limit: float = 
         if not process.ended(limit):
             raise process.overdue(doing, limit)
     return process
-
-
-def describe_exit(code: int) -> str:
-    if code < 0:
-        with contextlib.suppress(ValueError):
-            return f"died of {signal.Signals(-code).name}"
-    return f"exited with {code:#x}" if code > 0xFFFF else f"exited with status {code}"

@@ -1,6 +1,8 @@
 """A llama-server on loopback, and the requests that eke makes of it."""
 
 import contextlib
+import json
+import secrets
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,11 +15,14 @@ from eke.engine import logs
 from eke.engine.flags import server_command
 from eke.engine.probe import LOOPBACK, Engine, free_port
 from eke.engine.process import Process
+from eke.engine.rolling import RollingLog
 from eke.errors import BadInput, EngineError, first_line
 from eke.model import Model
 from eke.settings import Settings
 
 TIME_LIMIT = 1800.0  # seconds for a load or a request, unless the caller has a better figure
+NO_LIMIT = 1e6  # for a caller that judges hangs itself
+_JSON = {"Content-Type": "application/json"}
 
 
 class Refused(EngineError):
@@ -35,7 +40,11 @@ class Reply:
 
 
 class Server:
-    """Ready for requests once constructed. `snapshots` is the folder for save and restore."""
+    """Ready for requests once constructed. `snapshots` is the folder for save and restore.
+
+    With `output` it is one that serves people: it logs at the engine's usual level, which leaves
+    prompts out, wants a key that only `headers` has, and is not ready before `await_ready`.
+    """
 
     def __init__(
         self,
@@ -46,24 +55,34 @@ class Server:
         snapshots: Path | None = None,
         limit: float = TIME_LIMIT,
         env: Mapping[str, str] | None = None,
+        output: RollingLog | None = None,
     ) -> None:
         self.engine, self.model, self.settings = engine, model, settings
         command, port = server_command(engine, model, settings), free_port()
-        argv = [*command.argv, *engine.support.log_args, "--host", LOOPBACK, "--port", str(port)]
+        logging = ("--metrics",) if output else engine.support.log_args
+        argv = [*command.argv, *logging, "--host", LOOPBACK, "--port", str(port)]
         if snapshots:
             argv += ["--slot-save-path", str(snapshots)]
             if "--cache-ram" in engine.support.flags:
                 argv += ["--cache-ram", "0"]  # or it swaps prompts in and out of the slot itself
-        self.url = f"http://{LOOPBACK}:{port}"
-        self.process = Process(argv, {**command.env, **(env or {})})
-        self._http = httpx.Client(base_url=self.url, trust_env=False, verify=False)
+        self.url, self.headers = f"http://{LOOPBACK}:{port}", dict[str, str]()
+        env = {**command.env, **(env or {})}
+        if output:
+            env["LLAMA_API_KEY"] = key = secrets.token_hex(16)
+            # The engine may close an idle connection just as it is used again.
+            self.headers = {"Authorization": f"Bearer {key}", "Connection": "close"}
+        self._http = httpx.Client(
+            base_url=self.url, headers=self.headers, trust_env=False, verify=False
+        )
+        self.process = Process(argv, env, output)
         try:
-            self._await_ready(limit)
+            if not output:
+                self.await_ready(limit)
         except BaseException:
             self.close(grace=0)
             raise
 
-    def _await_ready(self, limit: float) -> None:
+    def await_ready(self, limit: float = TIME_LIMIT) -> None:
         deadline = time.monotonic() + limit
         while not self.process.ended(within=0.03):
             with contextlib.suppress(httpx.TransportError):
@@ -78,8 +97,16 @@ class Server:
 
     def post(self, route: str, body: dict[str, Any], limit: float = TIME_LIMIT) -> Any:
         """The reply's JSON. A server that takes longer than `limit` seconds is killed."""
+        return self._ask("POST", route, json.dumps(body), limit)
+
+    def get(self, route: str, limit: float = TIME_LIMIT) -> Any:
+        return self._ask("GET", route, None, limit)
+
+    def _ask(self, method: str, route: str, body: str | None, limit: float) -> Any:
         try:
-            reply = self._http.post(route, json=body, timeout=max(limit, 0.001))
+            reply = self._http.request(
+                method, route, content=body, headers=_JSON, timeout=max(limit, 0.001)
+            )
         except httpx.TimeoutException as error:
             raise self.process.overdue("on one request", limit) from error
         except httpx.TransportError as error:
@@ -104,7 +131,8 @@ class Server:
     def complete(
         self, prompt: Sequence[int], generate: int, limit: float = TIME_LIMIT, **options: Any
     ) -> Reply:
-        """Generates exactly `generate` tokens in slot 0; `options` are more /completion fields."""
+        """Generates exactly `generate` tokens in slot 0, unless `options` name another. They are
+        more fields of /completion."""
         body = {"prompt": list(prompt), "n_predict": generate, "ignore_eos": True, "id_slot": 0}
         document = self.post("/completion", {**body, "seed": 1, **options}, limit)
         timings = document["timings"]

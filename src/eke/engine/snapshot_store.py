@@ -11,7 +11,7 @@ import os
 import shutil
 import uuid
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from eke.engine import logs, snapshots
@@ -19,6 +19,7 @@ from eke.engine.passed import absorb, read_passed
 from eke.engine.server import TIME_LIMIT, Refused, Server
 from eke.engine.speculation import has_draft_cache
 from eke.engine.words import lasting_words
+from eke.errors import BadInput
 from eke.files import replacing
 
 VERSION = 1
@@ -70,23 +71,50 @@ class SnapshotStore:
         """Keeps slot 0, which must hold just `tokens`. A full disk costs only the snapshot."""
         if not (name := _name(server, tokens)):
             return False
-        partial = self.folder / f"{uuid.uuid4().hex}.partial"
+        with self.written(server, 0, limit) as found:
+            return bool(found and found[1] == len(tokens) and self.keep(found[0], name))
+
+    @contextlib.contextmanager
+    def written(self, server: Server, slot: int, limit: float) -> Iterator[tuple[Path, int] | None]:
+        """A whole file of the slot and its count of tokens, for the length of the block."""
+        partial, found = self.folder / f"{os.getpid()}-{uuid.uuid4().hex}.partial", None
         try:
-            reply = server.post("/slots/0?action=save", {"filename": partial.name}, limit)
-            size = partial.stat().st_size
-            whole = (reply["n_saved"], reply["n_written"]) == (len(tokens), size)
-            if not whole or not self._make_room(size):
-                return False
-            manifest = _manifest(name, partial)
-            partial.chmod(0o600)
-            partial.replace(self.folder / f"{name}.state")
-            with replacing(self.folder / f"{name}.json") as file:
-                file.write_text(json.dumps(manifest), encoding="utf-8")
-        except (Refused, OSError):
-            return False
+            with contextlib.suppress(Refused, OSError):
+                reply = server.post(f"/slots/{slot}?action=save", {"filename": partial.name}, limit)
+                if reply["n_written"] == partial.stat().st_size:
+                    found = partial, reply["n_saved"]
+            yield found
         finally:
-            partial.unlink(missing_ok=True)
-        return True
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+    def keep(self, partial: Path, name: str, **more: object) -> bool:
+        """`more` goes into its manifest."""
+        with contextlib.suppress(OSError, BadInput):
+            if self._make_room(partial.stat().st_size):
+                manifest = _manifest(name, partial) | more
+                partial.chmod(0o600)
+                partial.replace(self.folder / f"{name}.state")
+                with replacing(self.folder / f"{name}.json") as file:
+                    file.chmod(0o600)
+                    file.write_text(json.dumps(manifest), encoding="utf-8")
+                return True
+        return False
+
+    def sound(self, name: str) -> bool:
+        """Whether the file is as its manifest says. That counts as a use."""
+        state = self.folder / f"{name}.state"
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stated = json.loads(state.with_suffix(".json").read_bytes())
+            if all(stated.get(key) == value for key, value in _manifest(name, state).items()):
+                os.utime(state)
+                return True
+        return False
+
+    def remove(self, name: str) -> None:
+        for suffix in (".json", ".state"):
+            with contextlib.suppress(OSError):
+                (self.folder / f"{name}{suffix}").unlink()
 
     def restore(self, server: Server, tokens: Sequence[int], limit: float = TIME_LIMIT) -> bool:
         """Puts `tokens` into slot 0 if a sound snapshot has them. One that is not is removed.
@@ -95,13 +123,11 @@ class SnapshotStore:
         """
         if not (name := _name(server, tokens)):
             return False
-        state, manifest = self.folder / f"{name}.state", self.folder / f"{name}.json"
-        with contextlib.suppress(OSError, ValueError, Refused):
-            if json.loads(manifest.read_bytes()) == _manifest(name, state):
-                snapshots.restore(server, state.name, tokens[0], limit)
-                os.utime(state)
+        with contextlib.suppress(Refused):
+            if self.sound(name):
+                snapshots.restore(server, f"{name}.state", tokens[0], limit)
                 return True
-        _remove(state)
+        self.remove(name)
         return False
 
     def _make_room(self, size: int) -> bool:
@@ -115,14 +141,16 @@ class SnapshotStore:
             return over or shutil.disk_usage(self.folder).free < _SPARE_DISK
 
         while kept and crowded():
-            _remove(kept.pop(0))
+            self.remove(kept.pop(0).stem)
         return not crowded()
 
 
 def _name(server: Server, tokens: Sequence[int]) -> str | None:
-    if not tokens or not (its := layout(server)):
-        return None
-    return hashlib.sha256(json.dumps([its, list(tokens)]).encode()).hexdigest()[:40]
+    return name_of(its, tokens) if tokens and (its := layout(server)) else None
+
+
+def name_of(its_layout: str, tokens: Sequence[int]) -> str:
+    return hashlib.sha256(json.dumps([its_layout, list(tokens)]).encode()).hexdigest()[:40]
 
 
 def _manifest(name: str, state: Path) -> dict[str, object]:
@@ -131,9 +159,3 @@ def _manifest(name: str, state: Path) -> dict[str, object]:
         while block := file.read(1 << 20):
             checksum = zlib.crc32(block, checksum)
         return {"version": VERSION, "key": name, "bytes": file.tell(), "crc32": checksum}
-
-
-def _remove(state: Path) -> None:
-    for path in (state.with_suffix(".json"), state):
-        with contextlib.suppress(OSError):
-            path.unlink()

@@ -1,4 +1,4 @@
-"""Saves and restores slot 0, unchecked. Files that another server may have written go through
+"""Saves and restores a slot, unchecked. Files that another server may have written go through
 `snapshot_store`.
 
 Follow a restore only with a prompt that is longer than the restored tokens. The very same tokens
@@ -9,6 +9,7 @@ import contextlib
 import os
 import shutil
 import tempfile
+from array import array
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from filelock import FileLock, Timeout
 
 from eke.engine.server import TIME_LIMIT, Server
 from eke.files import data_dir
+from eke.settings import MAX_CONTEXT
 
 
 @contextlib.contextmanager
@@ -63,8 +65,29 @@ def save(server: Server, name: str, limit: float = TIME_LIMIT) -> None:
     server.post("/slots/0?action=save", {"filename": name}, limit)
 
 
-def restore(server: Server, name: str, any_token: int, limit: float = TIME_LIMIT) -> None:
+def restore(
+    server: Server, name: str, any_token: int, limit: float = TIME_LIMIT, slot: int = 0
+) -> None:
     """Raises Refused for a snapshot with other cache types or another layout."""
     # Checkpoints of the previous prompt would survive the restore and corrupt hybrid models.
-    server.complete([any_token], 1, limit, cache_prompt=False)
-    server.post("/slots/0?action=restore", {"filename": name}, limit)
+    server.complete([any_token], 1, limit, cache_prompt=False, id_slot=slot)
+    server.post(f"/slots/{slot}?action=restore", {"filename": name}, limit)
+
+
+def empty(server: Server, slot: int, limit: float = TIME_LIMIT) -> None:
+    server.complete([0], 1, limit, cache_prompt=False, id_slot=slot)
+    server.post(f"/slots/{slot}?action=erase", {}, limit)
+
+
+def saved_tokens(state: Path) -> "array[int]":
+    """Those at the head of a saved slot. Raises ValueError if there is no such list."""
+    words = array("i")
+    with state.open("rb") as file, contextlib.suppress(EOFError):
+        words.fromfile(file, 3)  # the magic number, the version and a count
+        words.fromfile(file, max(0, min(words[2], MAX_CONTEXT)))
+        tokens = words[3:]
+        if tokens[:2].tolist() == [-1, 1] and len(tokens) > 2:  # newer builds add a header
+            tokens = tokens[3 : 3 + tokens[2]]
+        if tokens and min(tokens) >= 0:
+            return tokens
+    raise ValueError("not a saved slot of text")

@@ -5,7 +5,10 @@ import re
 from eke.settings import Settings
 
 EMPTY_OVERRIDE = ("-ot", "^$=CPU")  # matches no tensor, so it has only an override's side effects
-_PASSING = re.compile(r"-dev|-ot|-md|-ct[kv]d|--draft-max|--spec-[\w-]+")
+_PASSING = re.compile(
+    r"-dev|-ot|-md|-ct[kv]d|--draft-max|--spec-[\w-]+|-a|--alias|--temp|--(top|min)-[kp]|--seed"
+    r"|--(repeat|presence|frequency)-penalty|--chat-template[\w-]*|--reasoning[\w-]*"
+)
 
 
 def passed_value(settings: Settings, *flags: str) -> str | None:
@@ -23,7 +26,8 @@ def chosen_devices(settings: Settings) -> tuple[str, ...] | None:
 
 
 def lasting_words(settings: Settings) -> list[str]:
-    """The words that may change what a cache holds: all but those of placement and drafting."""
+    """The words that may change what a cache holds for given tokens. Placement, drafting,
+    sampling and the template do not."""
     words = settings.extra
     return [
         word

@@ -11,14 +11,14 @@ import psutil
 _VERSION_2 = ("memory.max", "memory.current", r"^(?:in)?active_file (\d+)")
 _VERSION_1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", r"^total_(?:in)?active_file (\d+)")
 
+_CGROUP, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
-def ram(
-    cgroup: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> tuple[int, int]:
+
+def ram(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> tuple[int, int]:
     """The total and what is available now, in bytes. Swap is not counted."""
     memory = psutil.virtual_memory()
     total, available = memory.total, memory.available
-    for folder in _groups(cgroup, membership):
+    for folder in groups(cgroup, membership):
         for limit_file, use_file, reclaimable in (_VERSION_2, _VERSION_1):
             with contextlib.suppress(OSError, ValueError):  # no such file, or the limit "max"
                 limit = int((folder / limit_file).read_text())
@@ -29,7 +29,7 @@ def ram(
     return total, available
 
 
-def _groups(cgroup: Path, membership: Path) -> Iterator[Path]:
+def groups(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> Iterator[Path]:
     """This process's memory groups and their ancestors, each of which may set a limit."""
     yield from (cgroup, cgroup / "memory")
     with contextlib.suppress(OSError):

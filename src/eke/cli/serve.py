@@ -1,0 +1,75 @@
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from eke.cli.display import LiveProgress, print_json
+from eke.cli.options import EngineOption, JsonOption, ModelArgument, with_settings
+from eke.settings import Settings
+
+if TYPE_CHECKING:
+    from eke.serve import Service
+
+
+@with_settings
+def serve(
+    settings: Settings,
+    model: ModelArgument = None,
+    host: Annotated[str, typer.Option(help="Any but loopback needs --api-key.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 takes a free one.")] = 8080,
+    api_key: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", envvar="EKE_API_KEY", help="What clients must send."),
+    ] = None,
+    cache_size: Annotated[
+        str, typer.Option(metavar="SIZE", help="The most to keep on disk; 0 turns that off.")
+    ] = "32G",
+    max_body: Annotated[str, typer.Option(metavar="SIZE", help="The largest request.")] = "32M",
+    max_queue: Annotated[int, typer.Option(help="Requests that may wait for a slot.")] = 64,
+    hang_after: Annotated[
+        float, typer.Option(metavar="SECONDS", help="The least silence that counts as a hang.")
+    ] = 60,
+    tuned: Annotated[
+        bool, typer.Option("--profile/--no-profile", help="Use what eke tune found, if any.")
+    ] = True,
+    engine: EngineOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run llama-server with a cache that survives restarts, and restart it when it dies.
+
+    It takes the tuned profile, else the plan. Settings that you give come first, and words after
+    -- go to the engine.
+    """
+    from eke.engine import server_command
+    from eke.hardware.sizes import MIB, parse_size
+    from eke.model import open_model
+    from eke.serve import Options, choose
+    from eke.serve import serve as run
+
+    options = Options(
+        host=host,
+        port=port,
+        api_key=api_key,
+        cache_bytes=parse_size(cache_size),
+        max_body=parse_size(max_body, MIB),
+        max_queue=max_queue,
+        hang_after=hang_after,
+    )
+    with LiveProgress() as progress:
+        choice = choose(
+            open_model(model, progress), settings, engine, tuned=tuned, progress=progress
+        )
+
+    def on_ready(service: "Service") -> None:
+        used = service.gateway.supervisor.settings
+        command = server_command(choice.engine, choice.model, used)
+        if as_json:
+            found = {"url": service.url, "source": choice.source, "env": dict(command.env)}
+            print_json({"version": 1, **found, "command": command.argv})
+        else:
+            print(f"Serving {choice.model.path.name} with {choice.source}:\n  {command.shell()}")
+            print(f"API: {service.url}/v1   chat: {service.url}/   status: {service.url}/eke")
+        sys.stdout.flush()
+
+    progress.note(f"Loading {choice.model.path.name}...")
+    run(choice, options, progress=progress, on_ready=on_ready)

@@ -1,0 +1,28 @@
+"""The token counts in llama-server's replies."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """Work that was done for a request before the engine saw it."""
+
+    reused: int  # tokens that it found in the cache
+    seconds: float
+
+
+def include(document: dict[str, Any], earlier: Prefill) -> None:
+    """Counts what that prefill computed as computed for this reply, and not as cached."""
+    if isinstance(timings := document.get("timings"), dict) and "cache_n" in timings:
+        cached = min(timings["cache_n"], earlier.reused)
+        timings["prompt_n"] += timings["cache_n"] - cached
+        timings["prompt_ms"] += 1000 * earlier.seconds
+        timings["cache_n"] = cached
+        if timings["prompt_n"] and timings["prompt_ms"]:
+            timings["prompt_per_token_ms"] = timings["prompt_ms"] / timings["prompt_n"]
+            timings["prompt_per_second"] = 1000 / timings["prompt_per_token_ms"]
+    details = (document.get("usage") or {}).get("prompt_tokens_details") or {}
+    for counts, key in ((details, "cached_tokens"), (document.get("prompt_progress"), "cache")):
+        if counts and key in counts:
+            counts[key] = min(counts[key], earlier.reused)

@@ -1,0 +1,81 @@
+"""What the operating system itself has recorded about a process's death, where it may be read."""
+
+import contextlib
+import platform
+import re
+import subprocess
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from eke.hardware.memory import groups
+
+_GPU_FAULTS = r"NVRM: Xid|amdgpu.*(timeout|fault|reset)|GPU HANG"
+_MOST_LINES = 20
+
+
+class Witness:
+    """Make it when the process starts."""
+
+    def __init__(self, pid: int, program: str, folders: Iterable[Path] | None = None) -> None:
+        self.pid, self.program, self._since = pid, program, time.monotonic()
+        self._folders = list(groups() if folders is None else folders)
+        self._kills = self._oom_kills()
+
+    def evidence(self) -> list[str]:
+        """Lines, each after the name of its source."""
+        system = platform.system()
+        if system == "Windows":
+            return self._event_log()
+        return self._crash_reports() if system == "Darwin" else self._cgroup() + self._kernel_log()
+
+    def _oom_kills(self) -> dict[Path, int]:
+        counts = {}
+        for path in (f / n for f in self._folders for n in ("memory.events", "memory.oom_control")):
+            with contextlib.suppress(OSError):
+                if found := re.search(r"^oom_kill (\d+)", path.read_text(), re.MULTILINE):
+                    counts[path] = int(found[1])
+        return counts
+
+    def _cgroup(self) -> list[str]:
+        return [
+            f"cgroup: {count - self._kills.get(path, 0)} killed, out of memory, in {path.parent}"
+            for path, count in self._oom_kills().items()
+            if count > self._kills.get(path, 0)
+        ]
+
+    def _kernel_log(self) -> list[str]:
+        journal = ["journalctl", "-kq", "-n", "2000", "-o", "short-monotonic", "--no-pager"]
+        about_it = rf"(process |pid=|\[){self.pid}\b|{_GPU_FAULTS}"
+        lines = re.findall(r"^\[ *(\d+)\.\d+\] (.*)", _output(["dmesg"]) or _output(journal), re.M)
+        recent = (text for seconds, text in lines if int(seconds) >= self._since - 2)
+        return [f"kernel: {text}" for text in recent if re.search(about_it, text)][-_MOST_LINES:]
+
+    def _event_log(self) -> list[str]:
+        """The crash itself, the display driver's faults, and Windows' warning of low memory."""
+        time.sleep(1)  # Windows writes them a moment after the death
+        recent, lines = "TimeCreated[timediff(@SystemTime) <= 30000]", []
+        for channel, providers in (
+            ("Application", ["Application Error"]),
+            ("System", ["nvlddmkm", "Display", "Microsoft-Windows-Resource-Exhaustion-Detector"]),
+        ):
+            named = " or ".join(f"@Name='{name}'" for name in providers)
+            query = f"/q:*[System[Provider[{named}] and {recent}]]"
+            text = _output(["wevtutil", "qe", channel, query, "/f:text", "/rd:true", "/c:3"])
+            events = (" ".join(event.split()) for event in re.split(r"Event\[\d+\]:?", text))
+            lines += [e for e in events if e and (channel == "System" or self.program in e)]
+        return [f"event log: {line[:1500]}" for line in lines]
+
+    def _crash_reports(self) -> list[str]:
+        started = time.time() - (time.monotonic() - self._since)
+        with contextlib.suppress(OSError):
+            reports = (Path.home() / "Library/Logs/DiagnosticReports").glob(f"{self.program}*")
+            return [f"crash report: {path}" for path in reports if path.stat().st_mtime >= started]
+        return []
+
+
+def _output(argv: list[str]) -> str:
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        done = subprocess.run(argv, capture_output=True, stdin=subprocess.DEVNULL, timeout=3)
+        return done.stdout.decode(errors="replace")
+    return ""

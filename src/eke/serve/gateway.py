@@ -1,0 +1,263 @@
+"""Takes a request through the queue, the cache and the engine, and through a restart."""
+
+import asyncio
+import contextlib
+import json
+import threading
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+
+import aiohttp
+from aiohttp import web
+
+from eke.engine import prompts
+from eke.engine.prompts import Prompt
+from eke.errors import EngineError
+from eke.serve import guard
+from eke.serve.keeper import Keeper, Prepared
+from eke.serve.life import Life
+from eke.serve.relay import Broken, Relay
+from eke.serve.slots import Slots
+from eke.serve.stats import Record, now
+from eke.serve.supervisor import Supervisor, Unavailable
+
+T = TypeVar("T")
+
+# The last part of each POST route that uses no slot. Any other may.
+_SLOTLESS = {"tokenize", "detokenize", "apply-template", "input_tokens", "count_tokens", "props"}
+_SLOTLESS |= {"control", "lookup", "tools", "cors-proxy"}
+_OTHERS = 64  # such requests at once
+_IDLE = 1  # seconds before a slot that can wait is saved
+
+
+async def to_its_end(work: Callable[[Callable[[], bool]], T]) -> T:
+    """Runs it in a thread. A cancellation asks it to stop, and waits: it is using a slot."""
+    stop = threading.Event()
+    task = asyncio.ensure_future(asyncio.to_thread(work, stop.is_set))
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        stop.set()
+        while not task.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([task])
+        task.exception()
+        raise
+
+
+class Job:
+    """A request that needs the engine's slots."""
+
+    def __init__(self, request: web.BaseRequest, data: bytes, relay: Relay, arrived: float) -> None:
+        self.data, self.relay, self.arrived = data, relay, arrived
+        self.record, self.body = Record(now(), request.path[:80], len(data)), None
+        with contextlib.suppress(ValueError, RecursionError):
+            self.body = json.loads(data) if request.path in prompts.CHAT + prompts.TEXT else None
+        self.pinned = prompts.takes_one_slot(request.path, self.body)
+        cached = self.pinned and self.body and prompts.can_be_cached(request.path, self.body)
+        self.prompt = Prompt(request.path, self.body) if cached and self.body else None
+
+    def size(self) -> dict[str, Any]:
+        known = self.prompt and self.prompt.known_length
+        seconds = round(time.monotonic() - self.arrived, 1)
+        return {
+            "route": self.record.route,
+            "bytes": len(self.data),
+            "tokens": known,
+            "seconds": seconds,
+        }
+
+    def count(self, source: str) -> None:
+        record, relay = self.record, self.relay
+        record.outcome = (
+            "refused" if relay.response is None or relay.response.status >= 400 else "ok"
+        )
+        if not (timings := relay.timings) or relay.spoke_at is None:
+            return
+        record.cached, record.recomputed = timings.get("cache_n", 0), timings["prompt_n"]
+        record.generated, record.source = (
+            timings["predicted_n"],
+            source if record.cached else "none",
+        )
+        record.speed_pp = timings.get("prompt_per_second")
+        decoding, steps = timings["predicted_ms"] / 1000, timings["predicted_n"] - 1
+        record.speed_tg = steps / decoding if steps > 0 and decoding else None
+        record.first_token_seconds = relay.spoke_at - self.arrived - decoding * (not relay.streamed)
+
+
+class Gateway:
+    def __init__(self, supervisor: Supervisor, session: aiohttp.ClientSession) -> None:
+        self.supervisor, self.session = supervisor, session
+        self.options, self.stats = supervisor.options, supervisor.stats
+        self.slots = Slots(supervisor.settings.slots)
+        self._admitted = {True: 0, False: 0}  # by whether they use a slot
+        self._handlers: set[asyncio.Task[Any]] = set()
+        self._chores: set[asyncio.Task[None]] = set()
+        self._stopping = False
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        arrived, socket = (
+            time.monotonic(),
+            request.headers.get("Upgrade", "").lower() == "websocket",
+        )
+        last_part = request.path.rpartition("/")[2]
+        uses_slot = socket or (request.method == "POST" and last_part not in _SLOTLESS)
+        room = self.slots.count + self.options.max_queue if uses_slot else _OTHERS
+        if self._stopping or self._admitted[uses_slot] >= room:
+            self.stats.turned_away(status := 503 if self._stopping else 429)
+            full = "The queue is full. Try again shortly, or raise --max-queue."
+            return guard.error(
+                status, "The server is stopping." if self._stopping else full, Retry_After="1"
+            )
+        relay, task = Relay(request, self.session, counts=uses_slot), asyncio.current_task()
+        assert task
+        self._admitted[uses_slot] += 1
+        self._handlers.add(task)
+        try:
+            data = await request.read()
+            if uses_slot:
+                return await self._with_slots(Job(request, data, relay, arrived), socket)
+            return await self._attempts(relay, lambda life: relay.carry(life, data))
+        except web.HTTPRequestEntityTooLarge:
+            self.stats.turned_away(413)
+            return guard.too_large(self.options)
+        except ConnectionError:  # the client has left
+            return await relay.fail(400, "The connection broke.")
+        except asyncio.CancelledError:
+            if not self._stopping:
+                raise
+            return await relay.fail(503, "The server is stopping.")
+        finally:
+            self._admitted[uses_slot] -= 1
+            self._handlers.discard(task)
+
+    async def _attempts(
+        self, relay: Relay, attempt: Callable[[Life], Awaitable[None]], job: Job | None = None
+    ) -> web.StreamResponse:
+        for _ in range(2):
+            try:
+                life = await self.supervisor.ready()
+            except Unavailable as error:
+                status, why = 503, str(error)
+                break
+            with life.working_on(job.size) if job else contextlib.nullcontext():
+                try:
+                    await attempt(life)
+                    assert relay.response is not None
+                    return relay.response
+                except (Broken, EngineError):
+                    status = 502
+                    why = await self.supervisor.explain(life) or "The engine dropped the request."
+            if relay.spoke_at is not None:
+                break
+        if job:
+            job.record.outcome = "failed"
+        return await relay.fail(status, why)
+
+    async def _with_slots(self, job: Job, socket: bool) -> web.StreamResponse:
+        taken: list[int] = []
+
+        async def attempt(life: Life) -> None:
+            job.record.attempts += 1
+            keeper, data, prepared = life.keeper, job.data, Prepared()
+            if keeper:
+                prepared = await self._prepare(keeper, job, taken)
+                if job.pinned and job.body and self.slots.count > 1:
+                    data = json.dumps(job.body | {"id_slot": taken[0]}).encode()
+            if socket:
+                await job.relay.carry_socket(life, self.options.max_body)
+            else:
+                await job.relay.carry(life, data, prepared.prefill)
+            job.count(prepared.source)
+            self._learn(life, job, taken[0], prepared)
+
+        try:
+            alone = job.pinned or not self.options.cache_bytes
+            taken += await self.slots.take((lambda free: self._pick(job, free)) if alone else None)
+            job.record.queue_seconds = time.monotonic() - job.arrived
+            return await self._attempts(job.relay, attempt, job)
+        finally:
+            job.record.seconds = time.monotonic() - job.arrived
+            self.stats.finished(job.record)
+            self._give_back(taken, adapters=job.record.route.endswith("lora-adapters"))
+
+    def _pick(self, job: Job, free: Sequence[int]) -> int:
+        """The slot whose conversation it goes on with, else the least recently used."""
+        life, prompt = self.supervisor.life, job.prompt
+        if not (life and life.keeper and prompt):
+            return free[0]
+        added = {slot: prompt.added_to(life.keeper.held[slot].prompt) for slot in free}
+        return min(free, key=lambda slot: (added[slot] is None, added[slot] or 0))
+
+    async def _prepare(self, keeper: Keeper, job: Job, taken: Sequence[int]) -> Prepared:
+        prompt, prepared = job.prompt, Prepared()
+        if prompt:
+            prompt.server = keeper.server
+        if not (prompt and keeper.goes_on(taken[0], prompt)):
+            prepared, *_ = await to_its_end(
+                lambda stop: [keeper.prepare(slot, prompt, stop) for slot in taken]
+            )
+        if prompt:
+            keeper.sent(taken[0], prompt)
+        return prepared
+
+    def _learn(self, life: Life, job: Job, slot: int, prepared: Prepared) -> None:
+        life.watchdog.progressed()
+        if timings := job.relay.timings:
+            life.served = True
+            life.watchdog.saw_prefill(timings["prompt_n"], timings["prompt_ms"] / 1000)
+            if life.keeper and job.prompt:
+                life.keeper.answered(slot, job.prompt, prepared, timings)
+
+    def _give_back(self, taken: list[int], adapters: bool) -> None:
+        """Saving comes after the reply, so that it delays no first token of this conversation."""
+        life = self.supervisor.running
+        keeper = life.keeper if life and taken and not self._stopping else None
+        due = keeper and keeper.due(taken[0])
+        if not (keeper and (adapters or due == "now")):
+            self.slots.give_back(taken)
+        if life and keeper and (adapters or due):
+            chore = asyncio.create_task(
+                self._chore(life, keeper, taken, adapters, due == "when idle")
+            )
+            self._chores.add(chore)
+            chore.add_done_callback(self._chores.discard)
+
+    async def _chore(
+        self, life: Life, keeper: Keeper, taken: list[int], adapters: bool, waits: bool
+    ) -> None:
+        if waits:
+            held = keeper.held[taken[0]]
+            await asyncio.sleep(_IDLE)
+            if keeper.held[taken[0]] is not held or not self.slots.take_if_idle(taken[0]):
+                return
+        try:
+            await self._on_engine(
+                life, keeper.start_over if adapters else lambda: keeper.save(taken[0])
+            )
+        finally:
+            self.slots.give_back(taken)
+
+    async def _on_engine(self, life: Life, work: Callable[[], object]) -> None:
+        def guarded(_: object) -> None:
+            if not life.process.ended():
+                work()
+
+        with life.working_on(lambda: {"route": "a snapshot"}), contextlib.suppress(EngineError):
+            await to_its_end(guarded)
+
+    async def stop(self, grace: float) -> None:
+        """Lets requests finish for `grace` seconds, ends the rest with an error, and saves."""
+        self._stopping = True
+        if self._handlers and self.supervisor.running:
+            await asyncio.wait(self._handlers, timeout=grace)
+        for handler in (handlers := list(self._handlers)):
+            handler.cancel()
+        if handlers:
+            await asyncio.wait(handlers, timeout=60)
+        await self.slots.take(None)
+        for chore in self._chores:
+            chore.cancel()
+        if (life := self.supervisor.running) and (keeper := life.keeper):
+            await self._on_engine(life, keeper.save_all)

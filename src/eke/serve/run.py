@@ -1,0 +1,148 @@
+"""A server from start to stop."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import aiohttp
+from aiohttp import web
+
+from eke.engine.rolling import RollingLog
+from eke.engine.speculation import has_draft_cache
+from eke.errors import BadInput
+from eke.files import data_dir
+from eke.findings import Finding
+from eke.progress import QUIET, Progress
+from eke.serve import deaths, guard, status
+from eke.serve.choice import Choice
+from eke.serve.gateway import Gateway
+from eke.serve.options import Options
+from eke.serve.stats import EVENTS, Stats
+from eke.serve.supervisor import Supervisor
+
+GRACE = 10  # seconds that requests get to finish in, at a stop
+
+
+@dataclass(frozen=True)
+class Service:
+    url: str
+    gateway: Gateway
+    supervising: "asyncio.Task[None]"  # ends only if the engine never loads, with that error
+
+
+@contextlib.asynccontextmanager
+async def listening(
+    choice: Choice, options: Options, progress: Progress = QUIET
+) -> AsyncIterator[Service]:
+    """The port is open at once, and requests wait for the engine. Leaving saves and stops."""
+    findings = list(choice.findings)
+    saves = choice.engine.support.habits.saves_draft or not has_draft_cache(choice.settings)
+    if options.cache_bytes and not saves:
+        evidence = "This llama.cpp cannot save a draft's cache, so the cache on disk is off."
+        findings.append(Finding("no-disk-cache", "warning", evidence, "A newer build can."))
+        options = replace(options, cache_bytes=0)
+
+    async def handle(request: web.BaseRequest) -> web.StreamResponse:
+        if (refused := guard.refusal(request, options)) is not None:
+            stats.turned_away(refused.status)
+            return refused
+        own = await status.answer(request, gateway)
+        return await gateway.handle(request) if own is None else own
+
+    async with contextlib.AsyncExitStack() as stack:
+        port = await _listen(stack, handle, options)
+        (folder := data_dir("logs", f"serve-{port}")).chmod(0o700)
+        log = stack.enter_context(contextlib.closing(RollingLog(folder / "engine.log")))
+        stats = Stats(folder, progress, deaths.recent(choice.model.path, EVENTS))
+        stack.callback(stats.close)
+        session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Accept-Encoding", "Content-Type"),
+            auto_decompress=False,
+        )
+        stack.push_async_callback(session.close)
+        gateway = Gateway(Supervisor(choice, options, session, log, stats), session)
+        for finding in findings:
+            stats.say(finding.severity, str(finding))
+        supervising = asyncio.create_task(gateway.supervisor.run())
+        try:
+            host = f"[{options.host}]" if ":" in options.host else options.host
+            yield Service(f"http://{host}:{port}", gateway, supervising)
+            await gateway.stop(GRACE)
+        finally:
+            supervising.cancel()
+            await asyncio.gather(supervising, return_exceptions=True)
+
+
+async def _listen(
+    stack: contextlib.AsyncExitStack, handle: Callable[..., Any], options: Options
+) -> int:
+    app = web.Application(client_max_size=options.max_body + 1)
+    app.router.add_route("*", "/{path:(?s:.*)}", handle)
+    runner = web.AppRunner(app, shutdown_timeout=1, handler_cancellation=True, access_log=None)
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    try:
+        await web.TCPSite(runner, options.host, options.port).start()
+    except (OSError, UnicodeError) as error:
+        number = error.errno if isinstance(error, OSError) else None
+        why = os.strerror(number) if number and number > 0 else "no such host"
+        place = f"{options.host}:{options.port}"
+        raise BadInput(f"Cannot listen on {place} ({why}). Change --host or --port.") from error
+    return int(runner.addresses[0][1])
+
+
+def serve(
+    choice: Choice,
+    options: Options | None = None,
+    *,
+    progress: Progress = QUIET,
+    on_ready: Callable[[Service], None] = lambda service: None,
+    stop: threading.Event | None = None,
+) -> None:
+    """Blocks until `stop` is set or, in the main thread, until SIGTERM or Ctrl-C.
+
+    It saves first, unless a second signal comes.
+    """
+    stop = stop or threading.Event()
+
+    async def main() -> None:
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        loop.set_default_executor(ThreadPoolExecutor(choice.settings.slots + 8))
+
+        def asked(*_: object) -> None:
+            if stop.is_set() and task:
+                loop.call_soon_threadsafe(task.cancel)
+            stop.set()
+
+        with _on_signals(asked):
+            async with listening(choice, options or Options(), progress) as service:
+                ready = False
+                while not stop.is_set():
+                    if not ready and (ready := bool(service.gateway.supervisor.running)):
+                        on_ready(service)
+                    if (await asyncio.wait([service.supervising], timeout=0.2 if ready else 0.02))[
+                        0
+                    ]:
+                        service.supervising.result()
+
+    with contextlib.suppress(asyncio.CancelledError):
+        asyncio.run(main())
+
+
+@contextlib.contextmanager
+def _on_signals(handler: Callable[..., None]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for name in ("SIGINT", "SIGTERM", "SIGBREAK"):  # the last is Windows' alone
+            if hasattr(signal, name) and threading.current_thread() is threading.main_thread():
+                number = getattr(signal, name)
+                stack.callback(signal.signal, number, signal.signal(number, handler))
+        yield

@@ -1,0 +1,86 @@
+"""Tells a hang from a long prefill. /health answers through both, from a thread of its own."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from eke.engine.server import TIME_LIMIT
+from eke.hardware.peak import family
+
+_BUSY = 0.03  # of one core
+_SLOWER = 10  # than any batch so far, which depth alone can come to
+
+
+def effort(pid: int) -> float:
+    """Seconds of CPU time, plus one for each megabyte read from disk."""
+    total = 0.0
+    with contextlib.suppress(psutil.Error):
+        for member in family(pid):
+            total += sum(member.cpu_times()[:2])
+            if hasattr(member, "io_counters"):  # macOS has none
+                with contextlib.suppress(psutil.Error, OSError, ValueError):
+                    counters = member.io_counters()
+                    total += (counters.read_bytes + counters.write_bytes) / 1e6
+    return total
+
+
+class Watchdog:
+    """`batch` is how many tokens the engine computes between two signs of progress.
+
+    With `on_cpu` it cannot be waiting for a device, so doing nothing is a sign by itself.
+    """
+
+    def __init__(
+        self, least: float, batch: int, on_cpu: bool, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.least, self.batch, self.on_cpu, self._clock = least, batch, on_cpu, clock
+        self._progressed = self._worked = self._looked = clock()
+        self._effort = self._token_seconds = self._longest = 0.0
+        self._slots: object = None
+        self.blind = False  # whether the engine shows no progress before a reply
+
+    @property
+    def silence(self) -> float:
+        return self._clock() - self._progressed
+
+    @property
+    def limit(self) -> float:
+        usual = _SLOWER * self.batch * self._token_seconds or TIME_LIMIT
+        return max(self.least, usual, 4 * self._longest)
+
+    def progressed(self) -> None:
+        now = self._clock()
+        self._longest = max(self._longest, now - self._progressed)
+        self._progressed = self._worked = now
+
+    def rest(self) -> None:
+        """While nothing is asked of the engine."""
+        self._progressed = self._worked = self._clock()
+
+    def saw_prefill(self, tokens: int, seconds: float) -> None:
+        if tokens >= 16:
+            self._token_seconds = max(self._token_seconds, seconds / tokens)
+
+    def saw_slots(self, slots: list[dict[str, Any]]) -> None:
+        """Older builds answer /slots only between batches. Newer ones answer during one, and count
+        the tokens done."""
+        busy = [slot for slot in slots if slot.get("is_processing")]
+        counts = [(s.get("id_task"), s.get("n_prompt_tokens"), s.get("next_token")) for s in busy]
+        if counts != self._slots or not any("n_prompt_tokens" in slot for slot in busy):
+            self.progressed()
+        self._slots = counts
+
+    def verdict(self, its_effort: float) -> str | None:
+        """Why it counts as hung, or None."""
+        now = self._clock()
+        if abs(its_effort - self._effort) > _BUSY * (now - self._looked):
+            self._worked = now
+        self._effort, self._looked = its_effort, now
+        if self.on_cpu and now - self._worked > self.least:
+            return f"it had a request and did no work for {now - self._worked:.0f} s"
+        if self.silence > self.limit and not self.blind:
+            return f"it finished no batch in {self.silence:.0f} s"
+        return None

@@ -1,0 +1,119 @@
+"""`eke serve` in a process of its own, and conversations to have with it."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+
+import httpx
+
+WORDS = "river stone lamp north seven quiet market winter copper garden letter engine".split()
+GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
+ENDLESS = {"prompt": "Once", "stream": True, "ignore_eos": True, "n_predict": 4000}
+SAME = 0.05  # the most by which another split into batches moves a twin's log probability
+
+
+def text(seed, words):
+    return " ".join(random.Random(seed).choices(WORDS, k=words))
+
+
+def user(seed, words=12):
+    return {"role": "user", "content": text(seed, words)}
+
+
+def conversation(seed, words=2000):
+    return [{"role": "system", "content": text(f"system {seed}", 40)}, user(seed, words)]
+
+
+def assistant(content):
+    return {"role": "assistant", "content": content}
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return found
+
+
+class Served:
+    def __init__(self, engine, model, *words, key=None):
+        argv = [sys.executable, "-m", "eke", "serve", model, "--json", "--port", 0]
+        argv += [*(["--engine", engine] if engine else ()), *(["--api-key", key] if key else ())]
+        self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            list(map(str, [*argv, *words])), stdout=subprocess.PIPE, stderr=self._errors, text=True
+        )
+        lines = iter(self.process.stdout.readline, "}\n")
+        printed = "".join(line or self._never_started() for line in lines)
+        self.started = json.loads(printed + "}")
+        self.url = self.started["url"]
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self.http = httpx.Client(base_url=self.url, headers=headers, trust_env=False, timeout=300)
+
+    def _never_started(self):
+        self.process.wait()
+        raise AssertionError(self.said)
+
+    @property
+    def said(self):
+        return os.pread(self._errors.fileno(), 1 << 20, 0).decode()
+
+    def chat(self, messages, **more):
+        reply = self.http.post("/v1/chat/completions", json=GREEDY | {"messages": messages} | more)
+        assert reply.status_code == 200, reply.text + self.said
+        return reply.json()
+
+    def status(self):
+        return self.http.get("/eke/status").json()
+
+    def last(self):
+        return self.status()["requests"][-1]
+
+    def kill_engine(self, number=signal.SIGKILL):
+        os.kill(pid := until(lambda: self.status()["engine_pid"]), number)
+        return pid
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        self.process.communicate(timeout=120)
+        return self.process.returncode
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.process.returncode is None:
+            self.stop()
+        self.http.close()
+        said = self.said
+        self._errors.close()
+        assert "Traceback" not in said, said
+
+
+def said(reply):
+    return reply["choices"][0]["message"]["content"]
+
+
+def reused(reply):
+    timings = reply["timings"]
+    assert timings["cache_n"] + timings["prompt_n"] == reply["usage"]["prompt_tokens"]
+    return timings["cache_n"] / reply["usage"]["prompt_tokens"]
+
+
+LIKELIEST = {"logprobs": True, "top_logprobs": 20}
+
+
+def likeliest(reply):
+    first = reply["choices"][0]["logprobs"]["content"][0]
+    return {entry["id"]: entry["logprob"] for entry in first["top_logprobs"]}
+
+
+def distance(a, b):
+    """Between two lists of likeliest tokens. The text itself may differ at a near tie."""
+    return max(abs(a[token] - b.get(token, -99)) for token in sorted(a, key=a.get)[-5:])
