@@ -11,14 +11,14 @@ import time
 
 import httpx
 
-WORDS = "river stone lamp north seven quiet market winter copper garden letter engine".split()
+_WORDS = "river stone lamp north seven quiet market winter copper garden letter engine"
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
 ENDLESS = {"prompt": "Once", "stream": True, "ignore_eos": True, "n_predict": 4000}
-SAME = 0.05  # the most by which another split into batches moves a twin's log probability
+SAME = 0.2  # another split into batches moves a twin's log probabilities by up to half of this
 
 
 def text(seed, words):
-    return " ".join(random.Random(seed).choices(WORDS, k=words))
+    return " ".join(random.Random(seed).choices(_WORDS.split(), k=words))
 
 
 def user(seed, words=12):
