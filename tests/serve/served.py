@@ -14,7 +14,7 @@ import httpx
 _WORDS = "river stone lamp north seven quiet market winter copper garden letter engine"
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
 ENDLESS = {"prompt": "Once", "stream": True, "ignore_eos": True, "n_predict": 4000}
-SAME = 0.2  # another split into batches moves a twin's log probabilities by up to half of this
+SAME = 0.25  # another split into batches moves a twin's log probabilities by up to 0.15
 
 
 def text(seed, words):

@@ -60,7 +60,6 @@ def test_a_conversation_survives_a_kill_and_an_edit_until_it_is_cleared(
 
 
 def test_interleaved_conversations_share_their_system_prompt_and_keep_apart(serve, engine, twin):
-    """On a hybrid model, one's checkpoints would silently spoil the other's restored state."""
     server = serve(engine=engine.path, model=twin("tiny-hybrid"))
     system = {"role": "system", "content": user(0, 600)["content"]}
     talks = [[system, user(1, 200)], [system, user(2, 260)]]
@@ -71,10 +70,19 @@ def test_interleaved_conversations_share_their_system_prompt_and_keep_apart(serv
         talk += [assistant("Fine."), user(10 + turn, 3)]
         replies.append(server.chat(talk, **LIKELIEST))
         assert (reused(replies[-1]) > 0.9, server.last()["source"]) == (True, "disk")
-    talks[1][-1] = user(99, 3)  # which makes the engine go back to a checkpoint
-    assert_right(server, talks[1], server.chat(talks[1], **LIKELIEST))
+    assert_right(server, talks[1], replies[3])
     assert_right(server, talks[0], replies[2])
     assert distance(likeliest(replies[2]), likeliest(replies[3])) > SAME
+
+
+def test_another_conversations_checkpoints_do_not_survive_a_restore(serve, engine, twin):
+    """The last request leaves the restored text just after where the other one ended."""
+    server = serve(engine=engine.path, model=twin("tiny-hybrid"))
+    server.chat([user(1, 230)])
+    server.chat([user(2, 200)])
+    server.chat([user(1, 230), assistant("Fine."), user(3, 3)])
+    assert server.last()["source"] == "disk"
+    assert_right(server, [user(1, 205)], server.chat([user(1, 205)], **LIKELIEST))
 
 
 def test_exactly_the_saved_tokens_do_not_abort_a_hybrid_model(serve, engine, twin, home):
@@ -91,7 +99,7 @@ def test_exactly_the_saved_tokens_do_not_abort_a_hybrid_model(serve, engine, twi
 def test_damaged_snapshots_cost_only_their_tokens(serve, engine, twin, home):
     server, talk = serve(engine=engine.path, model=twin("tiny-hybrid")), conversation(1, 300)
     expected = likeliest(server.chat(talk, **LIKELIEST))
-    for damage in (lambda d: d[: len(d) // 2], lambda d: d[:9999] + bytes(len(d) - 9999)):
+    for damage in (lambda d: d[: len(d) // 2], lambda d: d[:-9999] + bytes(9999)):
         server.chat(conversation(2, 100))
         for path in states(home):
             path.write_bytes(damage(path.read_bytes()))
