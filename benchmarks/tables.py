@@ -19,8 +19,8 @@ def spread(values, style="{:.2f}", unit="×"):
     return f"{style.format(found.value)}{unit}{interval}"
 
 
-def ratio(above, below):
-    return spread(a / b for a, b in zip(above, below, strict=True))
+def ratio(above, below, style="{:.2f}"):
+    return spread((a / b for a, b in zip(above, below, strict=True)), style)
 
 
 def end_to_end(model, depth, speeds):

@@ -10,6 +10,7 @@ import tempfile
 import time
 
 import httpx
+import psutil
 
 _WORDS = "river stone lamp north seven quiet market winter copper garden letter engine"
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
@@ -74,6 +75,13 @@ class Served:
 
     def last(self):
         return self.status()["requests"][-1]
+
+    def engine_client(self):
+        """Past the gateway, as only the engine's owner can."""
+        process = psutil.Process(self.status()["engine_pid"])
+        port = process.cmdline()[process.cmdline().index("--port") + 1]
+        key = {"Authorization": f"Bearer {process.environ()['LLAMA_API_KEY']}"}
+        return httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=key, trust_env=False)
 
     def kill_engine(self, number=signal.SIGKILL):
         os.kill(pid := until(lambda: self.status()["engine_pid"]), number)

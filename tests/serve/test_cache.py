@@ -82,7 +82,7 @@ def test_another_conversations_checkpoints_do_not_survive_a_restore(serve, engin
     server.chat([user(2, 200)])
     server.chat([user(1, 230), assistant("Fine."), user(3, 3)])
     assert server.last()["source"] == "disk"
-    assert_right(server, [user(1, 205)], server.chat([user(1, 205)], **LIKELIEST))
+    assert reused(server.chat([user(1, 205)])) == 0
 
 
 def test_exactly_the_saved_tokens_do_not_abort_a_hybrid_model(serve, engine, twin, home):
@@ -99,7 +99,7 @@ def test_exactly_the_saved_tokens_do_not_abort_a_hybrid_model(serve, engine, twi
 def test_damaged_snapshots_cost_only_their_tokens(serve, engine, twin, home):
     server, talk = serve(engine=engine.path, model=twin("tiny-hybrid")), conversation(1, 300)
     expected = likeliest(server.chat(talk, **LIKELIEST))
-    for damage in (lambda d: d[: len(d) // 2], lambda d: d[:-9999] + bytes(9999)):
+    for damage in (lambda d: d[: len(d) // 2], lambda d: d[:9000] + bytes(999) + d[9999:]):
         server.chat(conversation(2, 100))
         for path in states(home):
             path.write_bytes(damage(path.read_bytes()))

@@ -17,6 +17,7 @@ from tests.serve.served import ENDLESS, conversation, until, user
 from tests.store.test_history import TAKEN, WORKLOAD
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # /v1/completions
 def test_the_official_client_and_the_engines_other_routes(serve, engine, home):
     server = serve(engine=engine.path, key="sesame")
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="sesame", max_retries=0)
@@ -60,7 +61,7 @@ def test_the_official_client_and_the_engines_other_routes(serve, engine, home):
     assert not [name for name, log in logs.items() if "rosebud" in log or "sesame" in log]
 
 
-def test_the_key_guards_all_but_health_and_the_web_ui(serve, home):
+def test_the_key_guards_all_but_health_and_the_web_ui(serve):
     server = serve("--host", "127.0.0.1", key="sesame")
     with httpx.Client(base_url=server.url, trust_env=False) as stranger:
         for route in ("/v1/models", "/props", "/metrics", "/eke", "/eke/status", "/eke/page.js"):
@@ -73,11 +74,9 @@ def test_the_key_guards_all_but_health_and_the_web_ui(serve, home):
         for path in ("/slots/0", "//slots/0", "/%73lots/0", "/slots%2F0", "/%2573lots/0"):
             reply = server.http.post(f"{server.url}{path}?action=save", json={"filename": "x"})
             assert reply.status_code == 403, path
-        port = next(home.glob("logs/serve-*/engine.log")).read_text().split("--port ")[1].split()[0]
-        direct = stranger.post(
-            f"http://127.0.0.1:{port}/slots/0?action=save", json={"filename": "x"}
-        )
-        assert direct.status_code == 401
+        with server.engine_client() as own:
+            direct = own.base_url.join("/slots/0?action=save")
+        assert stranger.post(direct, json={"filename": "x"}).status_code == 401
 
 
 def test_the_web_ui_passes_through(serve, build):

@@ -86,11 +86,8 @@ def test_a_hang_behind_a_healthy_engine_is_found_and_long_work_is_not_one(
     assert records(home) == []
 
     # Restoring from a pipe blocks the engine's main loop, and nothing else.
-    process = psutil.Process(server.status()["engine_pid"])
     os.mkfifo(home / "cache" / "prompts" / "pipe")
-    port = process.cmdline()[process.cmdline().index("--port") + 1]
-    key = {"Authorization": f"Bearer {process.environ()['LLAMA_API_KEY']}"}
-    with httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=key, trust_env=False) as own:
+    with server.engine_client() as own:
         with pytest.raises(httpx.ReadTimeout):
             own.post("/slots/0?action=restore", json={"filename": "pipe"}, timeout=0.5)
         assert own.get("/health").status_code == 200

@@ -172,6 +172,8 @@ class Keeper:
                 self.held[slot] = Held(prompt, saved, saved, saved, bare=True)
                 prepared, start = Prepared("disk"), saved
                 break
+            self.empty(slot)  # as a refusal has done already
+            prepared, start, expected = Prepared(), 0, 0
         else:
             saved = 0
         self.held[slot] = replace(self.held[slot], saved=saved)
