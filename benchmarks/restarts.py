@@ -105,10 +105,13 @@ def reuse(engines, twins, peer):
             for start in reversed(servers.values()):
                 _, after, talk = across_a_restart(start, engine, model, 1950, edit=True)
                 rows[-1].insert(2, f"{after.reused:.1%}")
+            if peer:
+                _, after, _ = across_a_restart(servers["hearth"], engine, model, 1950, edit=False)
+                rows[-1].append(f"{after.reused:.1%}")
             prompt_cache.clear()
             with eke(engine, model, None) as client:
                 rows[-1].append(f"{stream(client, talk).reused:.1%}")
-    heading = ["engine", "twin", *servers, "eke, cleared"]
+    heading = ["engine", "twin", *servers, *["hearth, no edit"] * bool(peer), "eke, cleared"]
     return table("Reused after a restart and an edit", heading, rows, names=2)
 
 

@@ -139,6 +139,16 @@ def test_a_change_of_adapters_is_another_cache(serve, tiny, tmp_path):
     assert (reused(again) > 0.95, distance(adapted, likeliest(again)) < SAME) == (True, True)
 
 
+def test_neither_a_bad_request_nor_the_engines_sleep_costs_the_snapshot(serve):
+    server = serve("--", "--sleep-idle-seconds", 1)
+    server.chat(talk := conversation(1, 1000))
+    until(lambda: server.http.get("/props").json()["is_sleeping"])
+    assert (reused(server.chat(talk)) > 0.95, server.last()["source"]) == (True, "disk")
+    server.chat(conversation(2, 100))
+    assert server.http.post("/v1/chat/completions", json={"messages": [{}]}).is_error
+    assert reused(server.chat(talk)) > 0.95
+
+
 def test_short_turns_write_nothing_until_a_stop(serve, eke, home):
     server, talk = serve(), conversation(1, 2500)
     reply = server.chat(talk)

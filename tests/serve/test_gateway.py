@@ -1,9 +1,11 @@
 """What clients see: the engine's routes, the limits, the key, and eke's own routes."""
 
+import asyncio
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import aiohttp
 import httpx
 import openai
 import pytest
@@ -83,6 +85,23 @@ def test_the_web_ui_passes_through(serve, build):
     server = serve(engine=build("old").path, key="sesame")
     page = httpx.get(server.url, trust_env=False)
     assert (page.headers["Content-Encoding"], "<html" in page.text) == ("gzip", True)
+
+
+@pytest.mark.native
+def test_a_websocket_gets_the_engines_own_answer(serve, build):
+    async def first_answer(client):
+        async with aiohttp.ClientSession(headers=dict(client.headers)) as session:
+            try:
+                async with session.ws_connect(str(client.base_url.join("/v1/realtime"))) as far:
+                    return (await far.receive_json())["type"]
+            except aiohttp.WSServerHandshakeError as error:
+                return error.status
+
+    server = serve(engine=build("new").path)
+    with server.engine_client() as own:
+        direct = asyncio.run(first_answer(own))
+        assert asyncio.run(first_answer(server.http)) == direct
+    assert server.chat([user(1)])
 
 
 def test_limits_are_refused_at_once_and_a_client_that_leaves_frees_its_slot(serve):

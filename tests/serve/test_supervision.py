@@ -102,13 +102,14 @@ def test_a_busy_engine_hangs_only_when_a_batch_takes_far_longer_than_any_before(
     watchdog = Watchdog(60, batch=2048, on_cpu=False, clock=lambda: clock[0])
     watchdog.saw_prefill(100, 10)
 
-    def after(seconds, done):
+    def after(seconds, done, moved=0):
         clock[0] += seconds
         watchdog.saw_slots([{"is_processing": True, "n_prompt_tokens": done}])
-        return watchdog.verdict(0)
+        return watchdog.verdict(clock[0], moved)
 
     assert [after(900, done) for done in (2048, 2048, 4096, 4096)] == [None] * 4
     assert "finished no batch" in after(9000, 4096)
+    assert after(1, 4096, moved=1 << 30) is None
 
 
 def test_repeated_lack_of_memory_steps_down_and_says_so(serve, packaged, wrapped, home):

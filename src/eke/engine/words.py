@@ -8,6 +8,7 @@ EMPTY_OVERRIDE = ("-ot", "^$=CPU")  # matches no tensor, so it has only an overr
 _PASSING = re.compile(
     r"-dev|-ot|-md|-ct[kv]d|--draft-max|--spec-[\w-]+|-a|--alias|--temp|--(top|min)-[kp]|--seed"
     r"|--(repeat|presence|frequency)-penalty|--chat-template[\w-]*|--reasoning[\w-]*"
+    r"|--sleep-idle-seconds"
 )
 
 

@@ -4,6 +4,7 @@ Its methods block, and only whoever holds a slot may call them for it.
 """
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from eke.engine.prompt_cache import PromptCache, common
 from eke.engine.prompts import Prompt
 from eke.engine.server import NO_LIMIT, Refused
 from eke.engine.timings import Prefill
+from eke.engine.words import passed_value
 from eke.serve.thrift import LEAST_TOKENS, Thrift
 from eke.settings import DEFAULT_BATCH
 
@@ -47,6 +49,9 @@ class Keeper:
         self.on_progress, self.thrift = on_progress, Thrift()
         self.held = [Held()] * self.server.settings.slots
         self._clearings = [cache.clearing()] * len(self.held)
+        sleep = passed_value(self.server.settings, "--sleep-idle-seconds") or ""
+        self._sleeps_after = int(sleep) if sleep.isdecimal() else 0
+        self._answered = time.monotonic()  # infinite while a request is under way
         self._checkpoints = self.server.settings.checkpoints != 0  # until they disappoint
 
     def goes_on(self, slot: int, prompt: Prompt) -> bool:
@@ -72,7 +77,7 @@ class Keeper:
 
     def sent(self, slot: int, prompt: Prompt | None) -> None:
         """Until `answered`, the slot may hold any part of the prompt."""
-        held = self.held[slot]
+        held, self._answered = self.held[slot], math.inf
         if not self.cache.rewinds:
             self.held[slot] = Held(saved=held.saved, bare=True)
         elif prompt and (length := prompt.known_length):
@@ -84,6 +89,7 @@ class Keeper:
         self, slot: int, prompt: Prompt, prepared: Prepared, timings: dict[str, Any]
     ) -> None:
         cached, steps = timings.get("cache_n", 0), max(0, timings["predicted_n"] - 1)
+        self._answered = time.monotonic()
         length, saved = cached + timings["prompt_n"], self.held[slot].saved
         self.thrift.saw_prefill(timings["prompt_n"], timings["prompt_ms"] / 1000)
         if cached < min(prepared.counted_on, saved) - _OLD_CHECKPOINT:
@@ -127,6 +133,8 @@ class Keeper:
         self.cache.refresh()
 
     def _cleared(self, slot: int) -> bool:
+        if 0 < self._sleeps_after < time.monotonic() - self._answered:  # sleep drops every slot
+            self._clearings, self._answered = [-1] * len(self.held), math.inf
         return self._clearings[slot] != self.cache.clearing()
 
     def _extends(self, slot: int, prompt: Prompt) -> Prepared | None:
@@ -144,7 +152,9 @@ class Keeper:
 
     def _prepare(self, slot: int, prompt: Prompt, stop: Callable[[], bool]) -> Prepared:
         held, tokens = self.held[slot], prompt.tokens
-        alike = min(held.length, common(held.prompt.tokens, tokens)) if held.prompt else 0
+        alike = 0
+        with contextlib.suppress(Refused):  # the last request may have been a bad one
+            alike = min(held.length, common(held.prompt.tokens, tokens)) if held.prompt else 0
         whole = bool(alike) and alike >= held.length - _CHECKPOINT
         if not whole:
             self.save(slot)

@@ -83,7 +83,7 @@ class Life:
                     last_reading = time.monotonic()
                     if reading := await asyncio.to_thread(deaths.read_memory, self.process.pid):
                         self.memory.append(reading)
-                if self._silent() and (hang := self.watchdog.verdict(effort(self.process.pid))):
+                if self._silent() and (hang := self.watchdog.verdict(*effort(self.process.pid))):
                     self.hang = hang
                     await asyncio.to_thread(self.process.stop, 0)
         finally:

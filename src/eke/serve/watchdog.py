@@ -11,20 +11,20 @@ from eke.engine.server import TIME_LIMIT
 from eke.hardware.peak import family
 
 _BUSY = 0.03  # of one core
+_MOVING = 100_000  # bytes a second, as when it writes a snapshot or pages weights in
 _SLOWER = 10  # than any batch so far, which depth alone can come to
 
 
-def effort(pid: int) -> float:
-    """Seconds of CPU time, plus one for each megabyte read from disk."""
-    total = 0.0
+def effort(pid: int) -> tuple[float, int]:
+    """Seconds of CPU time, and bytes to and from disks."""
+    seconds, moved = 0.0, 0
     with contextlib.suppress(psutil.Error):
         for member in family(pid):
-            total += sum(member.cpu_times()[:2])
+            seconds += sum(member.cpu_times()[:2])
             if hasattr(member, "io_counters"):  # macOS has none
                 with contextlib.suppress(psutil.Error, OSError, ValueError):
-                    counters = member.io_counters()
-                    total += (counters.read_bytes + counters.write_bytes) / 1e6
-    return total
+                    moved += sum(member.io_counters()[2:4])
+    return seconds, moved
 
 
 class Watchdog:
@@ -38,7 +38,7 @@ class Watchdog:
     ) -> None:
         self.least, self.batch, self.on_cpu, self._clock = least, batch, on_cpu, clock
         self._progressed = self._worked = self._looked = clock()
-        self._effort = self._token_seconds = self._longest = 0.0
+        self._effort, self._token_seconds, self._longest = (0.0, 0), 0.0, 0.0
         self._slots: object = None
         self.blind = False  # whether the engine shows no progress before a reply
 
@@ -49,7 +49,7 @@ class Watchdog:
     @property
     def limit(self) -> float:
         usual = _SLOWER * self.batch * self._token_seconds or TIME_LIMIT
-        return max(self.least, usual, 4 * self._longest)
+        return max(5 * self.least, usual, 4 * self._longest)
 
     def progressed(self) -> None:
         now = self._clock()
@@ -73,12 +73,14 @@ class Watchdog:
             self.progressed()
         self._slots = counts
 
-    def verdict(self, its_effort: float) -> str | None:
-        """Why it counts as hung, or None."""
+    def verdict(self, seconds: float, moved: int) -> str | None:
+        """Why it counts as hung, or None. It takes the process's `effort` so far."""
         now = self._clock()
-        if abs(its_effort - self._effort) > _BUSY * (now - self._looked):
+        if seconds - self._effort[0] > _BUSY * (now - self._looked):
             self._worked = now
-        self._effort, self._looked = its_effort, now
+        if moved - self._effort[1] > _MOVING * (now - self._looked):
+            self.progressed()
+        self._effort, self._looked = (seconds, moved), now
         if self.on_cpu and now - self._worked > self.least:
             return f"it had a request and did no work for {now - self._worked:.0f} s"
         if self.silence > self.limit and not self.blind:
