@@ -161,6 +161,12 @@ def test_the_budget_holds_the_largest_gain_and_its_confirmation(budget, load):
     assert (outcome.settings.attention, outcome.gain.samples > 1) == ("eke", True)
 
 
+def test_with_time_for_one_pair_only_a_large_gain_is_kept():
+    kept, dropped = (search(Simulated({KERNEL: f}, 215, load=60)) for f in (0.5, 0.8))
+    assert (kept.settings.attention, kept.gain.samples) == ("eke", 1)
+    assert verdicts(dropped)["eke's attention kernel"] == "not confirmed"
+
+
 def test_it_says_what_the_budget_can_cover():
     said, bench = [], Simulated({}, 900, load=60)
     outcome = search(bench, on_start=said.append)

@@ -14,6 +14,7 @@ from eke.tune.outcome import Pair, gains
 
 FINAL_PAIRS, _MOST_PAIRS, _MORE = 4, 60, 8
 _QUICK_PAIRS = (2, 6)
+_TWICE_SEEN = 1.35  # a gain that one pair may confirm, if the search was sure of as much
 
 Timer = Callable[[Settings], Measurement | None]
 
@@ -34,6 +35,7 @@ class Confirmation:
         fewest, most = _QUICK_PAIRS if quick else (FINAL_PAIRS, _MOST_PAIRS)
         needed = math.ceil((4 * noise / max(gain - deviation, 0.01)) ** 2)
         self.wanted = max(fewest, min(needed, most))
+        self._expected = math.exp(gain - 2 * deviation)
         self.pairs: list[Pair] = []
         self.finished = False  # whether it had all the pairs that it wanted
 
@@ -64,6 +66,8 @@ class Confirmation:
     @property
     def confirmed(self) -> bool:
         gain = self.gain
+        if gain and gain.samples == 1 and min(gain.value, self._expected) > _TWICE_SEEN:
+            return True
         return bool(gain and gain.exceeds(1)) or judge_unfinished(gains(self.pairs)) == "accepted"
 
     @property

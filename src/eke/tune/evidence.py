@@ -140,16 +140,18 @@ class Evidence:
         scores = dict(zip(field, self.belief.means(field), strict=True))
         return sorted(field, key=lambda s: scores[s] + _HANDICAP * len(self.belief.effects(s)))
 
-    def simplest(self, leader: Settings) -> Settings:
-        """The leader, without the changes that are not clearly ahead."""
+    def simplest(self, leader: Settings, keep_one: bool = False) -> Settings:
+        """The leader, without the changes that are not clearly ahead; or else with its surest."""
         mine, leads = set(self.belief.effects(leader)), {}
         for change in self.offers(leader):
             if mine > set(self.belief.effects(change.settings)) and self.may_win(change.settings):
                 gain, deviation = self.belief.advantage(change.settings, leader)
                 leads[change.settings] = gain / max(deviation, 1e-9)
+        if keep_one:
+            leads.pop(self.baseline, None)
         if min(leads.values(), default=SURE) >= SURE:
             return leader
-        return self.simplest(min(leads, key=leads.__getitem__))
+        return self.simplest(min(leads, key=leads.__getitem__), keep_one)
 
     def wait(self, settings: Settings) -> float:
         """At the machine's present pace."""

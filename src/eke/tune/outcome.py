@@ -81,6 +81,9 @@ class Ladder:
             if settings in evidence.taken:
                 return self._step(top, change, why.verdict, why.detail)
             return Step(change, why.verdict, detail=why.detail)
+        for other, why in evidence.objections.items():
+            if why.verdict == "failed" and self._label(other) == change.label:
+                return Step(change, why.verdict, detail=why.detail)
         if evidence.untried(settings):
             return Step(change, "not tried" if settled else "out of time")
         new = set(self.belief.effects(settings)) - set(self.belief.effects(top))
@@ -95,6 +98,10 @@ class Ladder:
         if low > 1:
             return replace(step, detail="ahead, but a change must be 99% sure")
         return replace(step, verdict="slower") if high < 1 else step
+
+    def _label(self, settings: Settings) -> str | None:
+        origin = self.evidence.origin.get(settings)
+        return origin[1].label if origin else None
 
     def _step(self, below: Settings, change: Change, verdict: str, detail: str = "") -> Step:
         taken = self.evidence.taken

@@ -211,9 +211,13 @@ class Search:
         return max(2 * needs.price, wanted) + self.costs.load + self._vetting
 
     def _winner(self) -> Settings:
-        evidence, winner = self.evidence, self.evidence.simplest(self.best)
-        if winner == self.baseline:  # unless the search was cut short, and fresh pairs may yet tell
-            return winner if self.chooser.settled else self.best
+        """If the search was cut short, fresh pairs may yet prove one change."""
+        evidence = self.evidence
+        winner = evidence.simplest(self.best)
+        if winner == self.baseline and not self.chooser.settled:
+            winner = evidence.simplest(self.best, keep_one=True)
+        if winner == self.baseline:
+            return winner
         if winner not in evidence.taken:
             self._try(winner, "the leader, simplified", 0, strict=False)
         return winner if winner in evidence.taken and self._passes(winner) else self.best

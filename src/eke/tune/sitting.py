@@ -75,6 +75,8 @@ class Sitting:
             f"{coverage.turn:.1f} s. At that pace the budget covers about {coverage.trials} more "
             f"trials and the confirmation, for {len(coverage.changes)} untried changes."
             + (f" The most promising: {first}." if first else "")
+            + " For more, raise --budget or use --quick."
+            * (coverage.trials < len(coverage.changes))
         )
 
     def _lead(self, change: Change, gain: Estimate) -> None:
