@@ -44,6 +44,7 @@ def test_the_official_client_and_the_engines_other_routes(serve, engine, home):
         "/v1/messages", json={"messages": secret, "max_tokens": 2, "stream": True}
     )
     assert "event: message_stop" in anthropic.text
+    assert (server.last()["generated"], server.last()["first_token_seconds"] > 0) == (2, True)
     assert http.post("/tokenize", json={"content": "Hi"}).json()["tokens"]
     assert http.get("/props").json()["total_slots"] == len(http.get("/slots").json()) == 1
     assert http.get("/nothing").status_code == 404

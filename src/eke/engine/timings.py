@@ -26,3 +26,14 @@ def include(document: dict[str, Any], earlier: Prefill) -> None:
     for counts, key in ((details, "cached_tokens"), (document.get("prompt_progress"), "cache")):
         if counts and key in counts:
             counts[key] = min(counts[key], earlier.reused)
+
+
+def usage_counts(document: dict[str, Any]) -> dict[str, int]:
+    """For the Messages and Responses routes, which may have no timings."""
+    usage = (document.get("message") or document.get("response") or document).get("usage") or {}
+    counts = {"generated": usage["output_tokens"]} if "output_tokens" in usage else {}
+    if "cache_read_input_tokens" in usage:
+        counts |= {"cached": usage["cache_read_input_tokens"], "recomputed": usage["input_tokens"]}
+    elif (cached := (usage.get("input_tokens_details") or {}).get("cached_tokens")) is not None:
+        counts |= {"cached": cached, "recomputed": usage["input_tokens"] - cached}
+    return counts

@@ -11,15 +11,13 @@ from typing import Any, TypeVar
 import aiohttp
 from aiohttp import web
 
-from eke.engine import prompts
-from eke.engine.prompts import Prompt
 from eke.errors import EngineError
 from eke.serve import guard
+from eke.serve.job import Job
 from eke.serve.keeper import Keeper, Prepared
 from eke.serve.life import Life
 from eke.serve.relay import Broken, Relay
 from eke.serve.slots import Slots
-from eke.serve.stats import Record, now
 from eke.serve.supervisor import Supervisor, Unavailable
 
 T = TypeVar("T")
@@ -44,46 +42,6 @@ async def to_its_end(work: Callable[[Callable[[], bool]], T]) -> T:
                 await asyncio.wait([task])
         task.exception()
         raise
-
-
-class Job:
-    """A request that needs the engine's slots."""
-
-    def __init__(self, request: web.BaseRequest, data: bytes, relay: Relay, arrived: float) -> None:
-        self.data, self.relay, self.arrived = data, relay, arrived
-        self.record, self.body = Record(now(), request.path[:80], len(data)), None
-        with contextlib.suppress(ValueError, RecursionError):
-            self.body = json.loads(data) if request.path in prompts.CHAT + prompts.TEXT else None
-        self.pinned = prompts.takes_one_slot(request.path, self.body)
-        cached = self.pinned and self.body and prompts.can_be_cached(request.path, self.body)
-        self.prompt = Prompt(request.path, self.body) if cached and self.body else None
-
-    def size(self) -> dict[str, Any]:
-        known = self.prompt and self.prompt.known_length
-        seconds = round(time.monotonic() - self.arrived, 1)
-        return {
-            "route": self.record.route,
-            "bytes": len(self.data),
-            "tokens": known,
-            "seconds": seconds,
-        }
-
-    def count(self, source: str) -> None:
-        record, relay = self.record, self.relay
-        record.outcome = (
-            "refused" if relay.response is None or relay.response.status >= 400 else "ok"
-        )
-        if not (timings := relay.timings) or relay.spoke_at is None:
-            return
-        record.cached, record.recomputed = timings.get("cache_n", 0), timings["prompt_n"]
-        record.generated, record.source = (
-            timings["predicted_n"],
-            source if record.cached else "none",
-        )
-        record.speed_pp = timings.get("prompt_per_second")
-        decoding, steps = timings["predicted_ms"] / 1000, timings["predicted_n"] - 1
-        record.speed_tg = steps / decoding if steps > 0 and decoding else None
-        record.first_token_seconds = relay.spoke_at - self.arrived - decoding * (not relay.streamed)
 
 
 class Gateway:

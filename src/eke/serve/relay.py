@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,12 +13,13 @@ from aiohttp import web
 from multidict import CIMultiDict
 from yarl import URL
 
-from eke.engine.timings import Prefill, include
+from eke.engine.timings import Prefill, include, usage_counts
 from eke.serve import guard
 from eke.serve.life import Life
 
 _ONE_HOP = {"connection", "keep-alive", "transfer-encoding", "content-length", "upgrade", "te"}
 _NOT_ONWARD = {"authorization", "x-api-key", "content-encoding", "expect", "proxy-authorization"}
+_COUNTS = re.compile(rb'"(timings|usage|prompt_progress)"')
 
 
 class Broken(Exception):
@@ -39,6 +41,7 @@ class Relay:
         self.spoke_at: float | None = None  # when the client got something that cannot be repeated
         self.streamed = False
         self.timings: dict[str, Any] | None = None
+        self.usage: dict[str, int] = {}
         self._prefill: Prefill | None = None
 
     def _onward(self, life: Life) -> tuple[URL, CIMultiDict[str]]:
@@ -86,9 +89,7 @@ class Relay:
                 if b"data:" in events or b"error:" in events:  # else only comments
                     life.watchdog.progressed()
                     self.spoke_at, last = self.spoke_at or time.monotonic(), events
-                if self.counts and (
-                    b'"timings"' in events or (self._prefill and b"cache" in events)
-                ):
+                if self.counts and _COUNTS.search(events):
                     events = b"\n".join(map(self._counted_line, events.split(b"\n")))
                 await self._write(reply, events + end)
             if not data:
@@ -120,6 +121,7 @@ class Relay:
                 data = json.dumps(document, separators=(",", ":")).encode()
             if "predicted_n" in (timings := document.get("timings") or {}):
                 self.timings = timings
+            self.usage |= usage_counts(document)
         return data
 
     async def fail(self, status: int, message: str) -> web.StreamResponse:

@@ -1,0 +1,57 @@
+"""A request that needs the engine's slots, and the record that it leaves."""
+
+import contextlib
+import json
+import time
+from dataclasses import replace
+from typing import Any
+
+from aiohttp import web
+
+from eke.engine import prompts
+from eke.engine.prompts import Prompt
+from eke.serve.relay import Relay
+from eke.serve.stats import Record, now
+
+
+class Job:
+    def __init__(self, request: web.BaseRequest, data: bytes, relay: Relay, arrived: float) -> None:
+        self.data, self.relay, self.arrived = data, relay, arrived
+        self.record, self.body = Record(now(), request.path[:80], len(data)), None
+        with contextlib.suppress(ValueError, RecursionError):
+            self.body = json.loads(data) if request.path in prompts.CHAT + prompts.TEXT else None
+        self.pinned = prompts.takes_one_slot(request.path, self.body)
+        cached = self.pinned and self.body and prompts.can_be_cached(request.path, self.body)
+        self.prompt = Prompt(request.path, self.body) if cached and self.body else None
+
+    def size(self) -> dict[str, Any]:
+        """For a crash record. Its tokens are null unless they have been counted."""
+        return {
+            "route": self.record.route,
+            "bytes": len(self.data),
+            "tokens": self.prompt and self.prompt.known_length,
+            "seconds": round(time.monotonic() - self.arrived, 1),
+        }
+
+    def count(self, source: str) -> None:
+        """Once the engine has answered. `source` is where any cached tokens came from."""
+        relay = self.relay
+        if relay.response is None or relay.response.status >= 400 or relay.spoke_at is None:
+            self.record.outcome = "refused"
+            return
+        counts: dict[str, Any] = dict(relay.usage)
+        first = relay.spoke_at - self.arrived if relay.streamed else None
+        if timings := relay.timings:
+            decoding, steps = timings["predicted_ms"] / 1000, timings["predicted_n"] - 1
+            first = first or relay.spoke_at - self.arrived - decoding
+            counts = {
+                "cached": timings.get("cache_n", 0),
+                "recomputed": timings["prompt_n"],
+                "generated": timings["predicted_n"],
+                "speed_pp": timings.get("prompt_per_second"),
+                "speed_tg": steps / decoding if steps > 0 and decoding else None,
+            }
+        source = source if counts.get("cached") else "none"
+        self.record = replace(
+            self.record, outcome="ok", source=source, first_token_seconds=first, **counts
+        )
