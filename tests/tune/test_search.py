@@ -91,6 +91,18 @@ def test_the_same_search_turns_flash_attention_on_for_one_card_and_off_for_anoth
     assert search(gtx_1060, replace(SPACE, kernel=False)).settings.flash_attn == "off"
 
 
+def test_two_changes_that_each_lose_alone_are_found_together():
+    class Stock(Simulated):
+        def true_time(self, settings):
+            off = settings.flash_attn == "off"
+            return (7 if off else 20) if settings.cache_k else (10.5 if off else 10)
+
+    for seed in range(4):
+        bench = Stock({}, 400, noise=0.08, seed=seed)
+        found = search(bench, replace(SPACE, kernel=False, cpu_attends=True)).settings
+        assert (found.flash_attn, found.cache_k) == ("off", "q8_0")
+
+
 def test_a_clear_loser_is_stopped_and_a_crash_is_not_tried_again():
     bench = Simulated({KERNEL: math.nan, ("flash_attn", "off"): 9, ("threads", 5): 0.7})
     outcome = search(bench)

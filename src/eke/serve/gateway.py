@@ -55,10 +55,8 @@ class Gateway:
         self._stopping = False
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        arrived, socket = (
-            time.monotonic(),
-            request.headers.get("Upgrade", "").lower() == "websocket",
-        )
+        arrived = time.monotonic()
+        socket = request.headers.get("Upgrade", "").lower() == "websocket"
         last_part = request.path.rpartition("/")[2]
         uses_slot = socket or (request.method == "POST" and last_part not in _SLOTLESS)
         room = self.slots.count + self.options.max_queue if uses_slot else _OTHERS
@@ -123,12 +121,15 @@ class Gateway:
                 prepared = await self._prepare(keeper, job, taken)
                 if job.pinned and job.body and self.slots.count > 1:
                     data = json.dumps(job.body | {"id_slot": taken[0]}).encode()
-            if socket:
-                await job.relay.carry_socket(life, self.options.max_body)
-            else:
-                await job.relay.carry(life, data, prepared.prefill)
-            job.count(prepared.source)
-            self._learn(life, job, taken[0], prepared)
+            try:
+                if socket:
+                    await job.relay.carry_socket(life, self.options.max_body)
+                else:
+                    await job.relay.carry(life, data, prepared.prefill)
+            finally:
+                if job.relay.complete:
+                    job.count(prepared.source)
+                    self._learn(life, job, taken[0], prepared)
 
         try:
             alone = job.pinned or not self.options.cache_bytes

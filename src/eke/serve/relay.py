@@ -20,6 +20,10 @@ from eke.serve.life import Life
 _ONE_HOP = {"connection", "keep-alive", "transfer-encoding", "content-length", "upgrade", "te"}
 _NOT_ONWARD = {"authorization", "x-api-key", "content-encoding", "expect", "proxy-authorization"}
 _COUNTS = re.compile(rb'"(timings|usage|prompt_progress)"')
+_LAST = re.compile(
+    rb'^(data: (\[DONE\]|{"error")|error:|event: (message_stop|response.completed))|"stop": ?true',
+    re.MULTILINE,
+)
 
 
 class Broken(Exception):
@@ -39,7 +43,7 @@ class Relay:
         self.request, self.session, self.counts = request, session, counts
         self.response: web.StreamResponse | None = None  # once its headers are out
         self.spoke_at: float | None = None  # when the client got something that cannot be repeated
-        self.streamed = False
+        self.streamed = self.complete = False  # a client may leave as soon as it is complete
         self.timings: dict[str, Any] | None = None
         self.usage: dict[str, int] = {}
         self._prefill: Prefill | None = None
@@ -71,7 +75,7 @@ class Relay:
         if self.response is not None:  # an earlier attempt began a stream
             await self._end_with(data)
             return
-        self.spoke_at = time.monotonic()
+        self.spoke_at, self.complete = time.monotonic(), True
         body = self._counted(data) if self.counts else data
         headers = _passed(reply.headers, _ONE_HOP)
         self.response = web.Response(body=body, status=reply.status, headers=headers)
@@ -80,7 +84,7 @@ class Relay:
 
     async def _stream(self, life: Life, reply: aiohttp.ClientResponse) -> None:
         """Only whole events go on, so that an error event can follow any of them."""
-        self.streamed, rest, last = True, b"", b""
+        self.streamed, rest = True, b""
         while True:
             with _as_broken():
                 data = await reply.content.readany()
@@ -88,17 +92,17 @@ class Relay:
             if events:
                 if b"data:" in events or b"error:" in events:  # else only comments
                     life.watchdog.progressed()
-                    self.spoke_at, last = self.spoke_at or time.monotonic(), events
+                    self.spoke_at = self.spoke_at or time.monotonic()
+                    self.complete = self.complete or bool(_LAST.search(events))
                 if self.counts and _COUNTS.search(events):
                     events = b"\n".join(map(self._counted_line, events.split(b"\n")))
                 await self._write(reply, events + end)
             if not data:
                 break
         # An engine that is asked to stop ends its streams as if all were well.
-        if self.request.path.endswith(("completion", "completions")) and not (
-            b"[DONE]" in last or b'"stop":true' in last.replace(b" ", b"") or b"error" in last
-        ):
+        if self.request.path.endswith(("completion", "completions")) and not self.complete:
             raise Broken
+        self.complete = True
         await self._write(reply, b"")
         assert self.response is not None
         await self.response.write_eof()
@@ -150,11 +154,12 @@ class Relay:
                 )
         except aiohttp.WSServerHandshakeError as refused:
             self.response = guard.error(refused.status, "The engine refused the WebSocket.")
+            self.complete = True
             return
         self.response = near = web.WebSocketResponse(protocols=asked, max_msg_size=max_bytes)
         async with far:
             await near.prepare(self.request)
-            self.spoke_at = time.monotonic()
+            self.spoke_at, self.complete = time.monotonic(), True
             await asyncio.gather(_pour(near, far), _pour(far, near))
 
 

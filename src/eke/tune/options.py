@@ -72,6 +72,7 @@ class Options(Guide):
             threads=self.machine.threads,
             prompt=self.workload.prompt,
             kv_heads=max(layer.kv_heads for layer in fit.job.anatomy.layers),
+            cpu_attends=fit.cpu_attends,
             cpu_works=not fit.whole or fit.cpu_attends or (spills and not best.placement),
         )
         yield from rivals(best, stock)

@@ -48,10 +48,18 @@ class Space:
     prompt: int
     kv_heads: int = 0  # the kernel can split by head if they divide by the threads
     cpu_works: bool = True  # False with the whole model on GPUs
+    cpu_attends: bool = False
 
     def changes(self, best: Settings) -> Iterator[Change]:
         """Each differs from `best` in one respect, and some go back to the default."""
-        kinds = (self._quota, self._attention, self._cache, self._threads, self._batches)
+        kinds = (
+            self._quota,
+            self._attention,
+            self._cache,
+            self._pair,
+            self._threads,
+            self._batches,
+        )
         return (change for kind in kinds for change in kind(best) if change.settings != best)
 
     def _quota(self, best: Settings) -> Iterator[Change]:
@@ -94,6 +102,14 @@ class Space:
         elif not self.fixed & {"cache_k", "cache_v"}:
             off = self._with_flash(replace(stock, cache_v=None), False)
             yield Change("flash attention off, which needs an f16 V cache", off, spread=0.25)
+
+    def _pair(self, best: Settings) -> Iterator[Change]:
+        """Stock attention on a CPU can gain from two changes that each lose alone. V is spelled
+        out, which gives the pair an effect of its own."""
+        free = not self.fixed & {"flash_attn", "cache_k", "cache_v"} and "q8_0" in self.cache_types
+        if free and self.cpu_attends and not self.kernel and not best.cache_k:
+            both = replace(self._with_flash(best, False), cache_k="q8_0", cache_v="f16")
+            yield Change("flash attention off with K in q8_0", both, True, expected=0.2, spread=0.6)
 
     def _partition(self, best: Settings) -> Iterator[Change]:
         threads = best.threads_batch or best.threads or self.default_threads
