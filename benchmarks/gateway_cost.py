@@ -8,7 +8,7 @@ from benchmarks.restarts import CONTEXT, stream
 from benchmarks.tables import ratio, table
 from tests.serve.served import Served, assistant, conversation, user
 
-_STEPS = 48
+_STEPS = 128
 
 
 def _outside(turn):

@@ -27,7 +27,7 @@ def parse():
     add = parser.add_argument
     add("--parts", nargs="*", choices=PARTS, default=PARTS, help="default: all")
     add("--hearth", type=Path, metavar="DIR", help="the folder of the hearth program")
-    add("--rounds", type=int, help="default: 4 for the first token, 120 for the cost")
+    add("--rounds", type=int, help="default: 3 for the first token, 60 for the cost")
     add("--requests", type=int, default=2000, help="in each soak")
     return parser.parse_args()
 
@@ -43,9 +43,9 @@ def main():
         parts = {
             "reuse": lambda: restarts.reuse(engines, twins, options.hearth),
             "first-token": lambda: restarts.first_token(
-                new, sample, options.hearth, options.rounds or 4
+                new, sample, options.hearth, options.rounds or 3
             ),
-            "cost": lambda: gateway_cost.report(new, sample, twins, options.rounds or 120),
+            "cost": lambda: gateway_cost.report(new, sample, twins, options.rounds or 60),
             "soak": lambda: soak.report(engines, twins, options.requests),
         }
         for part in options.parts:

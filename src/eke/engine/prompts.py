@@ -68,6 +68,11 @@ class Prompt:
             return None
         return len(json.dumps(self._parts[len(earlier._parts) :]))
 
+    def has_reasoning(self) -> bool:
+        """Which templates drop from earlier turns."""
+        replies = (m for m in self._parts if m.get("role") == "assistant") if self._chat else ()
+        return any(m.get("reasoning_content") or "think>" in str(m.get("content")) for m in replies)
+
     @functools.cached_property
     def text(self) -> str | None:
         """None if the client sent tokens."""

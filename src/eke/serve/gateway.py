@@ -150,10 +150,9 @@ class Gateway:
         return min(free, key=lambda slot: (added[slot] is None, added[slot] or 0))
 
     async def _prepare(self, keeper: Keeper, job: Job, taken: Sequence[int]) -> Prepared:
-        prompt, prepared = job.prompt, Prepared()
-        if prompt:
+        if prompt := job.prompt:
             prompt.server = keeper.server
-        if not (prompt and keeper.goes_on(taken[0], prompt)):
+        if not (prepared := keeper.goes_on(taken[0], prompt) if prompt else None):
             prepared, *_ = await to_its_end(
                 lambda stop: [keeper.prepare(slot, prompt, stop) for slot in taken]
             )

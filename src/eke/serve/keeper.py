@@ -53,12 +53,16 @@ class Keeper:
         self._sleeps_after = int(sleep) if sleep.isdecimal() else 0
         self._answered = time.monotonic()  # infinite while a request is under way
         self._checkpoints = self.server.settings.checkpoints != 0  # until they disappoint
+        self._template_extends = False  # as it did when last asked
 
-    def goes_on(self, slot: int, prompt: Prompt) -> bool:
-        """Whether the request can go straight to the engine. This one does not block."""
-        added = prompt.added_to(self.held[slot].prompt)
-        short = added is not None and added < _SHORT_TURN
-        return short and self.cache.rewinds and not self._cleared(slot)
+    def goes_on(self, slot: int, prompt: Prompt) -> Prepared | None:
+        """If the request can go straight to the engine. This one does not block."""
+        if self._cleared(slot) or not self._is_short_turn(slot, prompt):
+            return None
+        if self.cache.rewinds:
+            return Prepared()
+        sure = self._template_extends and not prompt.has_reasoning()
+        return Prepared(counted_on=self.held[slot].length) if sure else None
 
     def prepare(self, slot: int, prompt: Prompt | None, stop: Callable[[], bool]) -> Prepared:
         """Gives the slot as much of the prompt as is worth it. None is one that has no key."""
@@ -137,18 +141,24 @@ class Keeper:
             self._clearings, self._answered = [-1] * len(self.held), math.inf
         return self._clearings[slot] != self.cache.clearing()
 
-    def _extends(self, slot: int, prompt: Prompt) -> Prepared | None:
-        """The short way for a model that cannot rewind. It needs the text, but not the tokens."""
+    def _is_short_turn(self, slot: int, prompt: Prompt) -> bool:
+        """That the engine can take from what the slot holds, with no snapshot due before it."""
         held, added = self.held[slot], prompt.added_to(self.held[slot].prompt)
-        if added is None or added >= _SHORT_TURN or held.bare or not self._checkpoints:
+        if added is None or added >= _SHORT_TURN:
+            return False
+        due = self.thrift.saves(held.size + added // 8, held.saved)
+        return self.cache.rewinds or (self._checkpoints and not held.bare and not due)
+
+    def _extends(self, slot: int, prompt: Prompt) -> Prepared | None:
+        """Asks the template whether it does. That needs the text, but not the tokens."""
+        held = self.held[slot]
+        if not (held.prompt and self._is_short_turn(slot, prompt)):
             return None
-        if self.thrift.saves(held.size + added // 4, held.saved):
-            return None
-        assert held.prompt
         before, now = held.prompt.text, prompt.text
-        return (
-            Prepared(counted_on=held.length) if before and now and now.startswith(before) else None
-        )
+        extends = bool(before and now and now.startswith(before))
+        if before != now:
+            self._template_extends = extends
+        return Prepared(counted_on=held.length) if extends else None
 
     def _prepare(self, slot: int, prompt: Prompt, stop: Callable[[], bool]) -> Prepared:
         held, tokens = self.held[slot], prompt.tokens

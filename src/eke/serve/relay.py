@@ -15,6 +15,7 @@ from yarl import URL
 
 from eke.engine.timings import Prefill, include, usage_counts
 from eke.serve import guard
+from eke.serve.gather import Gatherer
 from eke.serve.life import Life
 
 _ONE_HOP = {"connection", "keep-alive", "transfer-encoding", "content-length", "upgrade", "te"}
@@ -84,10 +85,10 @@ class Relay:
 
     async def _stream(self, life: Life, reply: aiohttp.ClientResponse) -> None:
         """Only whole events go on, so that an error event can follow any of them."""
-        self.streamed, rest = True, b""
+        self.streamed, rest, gatherer = True, b"", Gatherer(reply)
         while True:
             with _as_broken():
-                data = await reply.content.readany()
+                data = await gatherer.read()
             events, end, rest = (rest + data).rpartition(b"\n\n") if data else (rest, b"", b"")
             if events:
                 if b"data:" in events or b"error:" in events:  # else only comments

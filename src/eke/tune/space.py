@@ -128,6 +128,8 @@ class Space:
             return
         flash = self._flash_is_on(best)
         for (k, v), near in _CACHES.items():
+            if (k, v or "f16") == (best.cache_k, best.cache_v):
+                continue
             # Only K can be quantised without flash attention; with it, K alone is no better.
             if {k, v} - {None} <= set(self.cache_types) and (not k or bool(v) == flash):
                 yield Change(
