@@ -296,6 +296,11 @@ def test_what_the_user_fixed_is_never_changed(field):
     assert not touched(field)
 
 
+def test_going_back_to_the_usual_ubatch_leaves_no_odd_batch_behind():
+    offers = SPACE.changes(replace(BASELINE, ubatch=64, batch=64))
+    assert next(c.settings for c in offers if c.label == "ubatch 512") == BASELINE
+
+
 def test_a_container_quota_is_tried_first():
     search(bench := Simulated({}, 60), replace(SPACE, default_threads=32, cores=2, threads=2))
     assert bench.trials[1].settings.threads == 2

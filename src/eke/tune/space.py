@@ -183,7 +183,9 @@ class Space:
         start = DEFAULT_UBATCH if free_batch else min(DEFAULT_UBATCH, batch)
 
         def with_ubatch(size: int) -> Settings:
-            grown = size if free_batch and size > batch else best.batch
+            grown = best.batch
+            if free_batch and size > batch:
+                grown = size if size > DEFAULT_BATCH else None
             return replace(best, ubatch=None if size == start else size, batch=grown)
 
         if "ubatch" not in self.fixed:
