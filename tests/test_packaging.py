@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -50,8 +51,10 @@ def test_from_a_wheel_built_from_the_source_archive(place, packaged):
     assert "scalar" in call(place / "venv/bin/python", ROOT / "scripts/check_wheel.py", cwd=place)
     twin = eke("twin", "tiny-dense", "-o", "twin.gguf")["path"]
     options = ["--engine", packaged.path, "--depth", "64", "-p", "32", "-n", "4", "-t", "2"]
-    found = eke("tune", twin, *options, "--attention", "eke")
+    found = eke("tune", twin, *options, "--attention", "eke", "--quick", "--budget", "15")
     assert Path(found["env"]["GGML_BACKEND_PATH"]).is_relative_to(place / "venv")
+    assert "The ladder" in Path(eke("report")["path"]).read_text(encoding="utf-8")
+    assert {"eke/serve/page.html", "eke/serve/page.js"} <= set(zipfile.ZipFile(wheel).namelist())
 
 
 def test_from_a_git_url(place, packaged):
