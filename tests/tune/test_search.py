@@ -16,7 +16,7 @@ from eke.measure import Measurement, Trial, Workload
 from eke.settings import Settings
 from eke.tune.guide import Guide, Objection
 from eke.tune.search import CONFIRMING, Past, Search
-from eke.tune.space import Space
+from eke.tune.space import Change, Space
 
 BASELINE = Settings(attention="stock")
 SPACE = Space(
@@ -294,6 +294,16 @@ def test_what_the_user_fixed_is_never_changed(field):
 
     assert touched()
     assert not touched(field)
+
+
+def test_a_long_run_tries_even_a_change_that_looks_hopeless():
+    def changes(best):
+        yield from SPACE.changes(best)
+        if not best.rpc:
+            yield Change("far away", replace(best, rpc="x"), expected=-0.5, spread=0.01)
+
+    Search(bench := Simulated({}, 1600, noise=0.05), BASELINE, changes).run()
+    assert bench.purposes.count("far away") == 1
 
 
 def test_going_back_to_the_usual_ubatch_leaves_no_odd_batch_behind():

@@ -13,7 +13,7 @@ from eke.tune.costs import Costs
 from eke.tune.evidence import SURE, Evidence
 from eke.tune.space import Change
 
-MOST_TRIALS = 500
+MOST_TRIALS, _LONG_RUN = 500, 100
 # The worth of a trial, as a share of the wait, below which the search ends.
 _ENOUGH, _ENOUGH_IF_QUICK = 0.00005, 0.01
 _RUNNERS_UP = 4
@@ -74,6 +74,10 @@ class Chooser:
         possible = wanted & (1.1 * prices <= seconds)
         if not possible.any():
             return None
+        # One wild turn can make a change look hopeless, so a long run keeps time to try each.
+        untried = possible & [evidence.untried(settings) for settings in field]
+        if len(belief.sightings) >= _LONG_RUN and 3 * prices[untried].sum() > seconds:
+            possible = untried
         chosen = field[int(np.argmax(np.where(possible, value / prices, -np.inf)))]
         return chosen, labels[chosen]
 
