@@ -60,6 +60,12 @@ class Space:
             self._threads,
             self._batches,
         )
+        if best.cache_v == "f16" and best.cache_k == "q8_0" and "cache_v" not in self.fixed:
+            # Both are undone at once, or doubt about an untimed half would cost the whole.
+            neither = replace(best, flash_attn=None, cache_k=None, cache_v=None)
+            undo = Change("the usual attention and cache", neither)
+            others = (*self._quota(best), undo, *self._threads(best), *self._batches(best))
+            return (change for change in others if change.settings != best)
         return (change for kind in kinds for change in kind(best) if change.settings != best)
 
     def _quota(self, best: Settings) -> Iterator[Change]:
@@ -128,8 +134,6 @@ class Space:
             return
         flash = self._flash_is_on(best)
         for (k, v), near in _CACHES.items():
-            if (k, v or "f16") == (best.cache_k, best.cache_v):
-                continue
             # Only K can be quantised without flash attention; with it, K alone is no better.
             if {k, v} - {None} <= set(self.cache_types) and (not k or bool(v) == flash):
                 yield Change(
