@@ -10,7 +10,7 @@ LOCK := uv pip compile --quiet --universal --generate-hashes --python-version 3.
 # Compiling the same modules again for each run of eke would triple its start-up.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo bench bench-plan bench-tune bench-serve check check-kernel check-native native lint docs lock
+.PHONY: demo bench bench-plan bench-tune bench-serve bench-agents check check-kernel check-native native lint docs lock
 
 demo: .venv/eke.stamp
 	$(BIN)/eke tune --depth 2048 --budget 200
@@ -27,6 +27,9 @@ bench-tune: native
 
 bench-serve: native .venv/check.stamp
 	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+bench-agents: native .venv/check.stamp
+	$(BIN)/python -m benchmarks.agents $(ARGS)
 
 # The kernel's tests run beside the lint. The rest start engines, which need the cores to themselves.
 check: .venv/check.stamp

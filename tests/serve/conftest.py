@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 
+from tests.serve.puppet import install
 from tests.serve.served import Served
 
 
@@ -18,3 +19,9 @@ def serve(packaged, tiny):
             return stack.enter_context(Served(engine, model.path, "-c", 4096, *words, **more))
 
         yield start
+
+
+@pytest.fixture(scope="session")
+def puppet(build, tmp_path_factory):
+    """The folder of an engine whose replies `Served.script` decides."""
+    return install(build("packaged"), tmp_path_factory.mktemp("puppet"))

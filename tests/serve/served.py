@@ -70,6 +70,20 @@ class Served:
         assert reply.status_code == 200, reply.text + self.said
         return reply.json()
 
+    def events(self, route, body, **headers):
+        """The lines of a stream, without the empty ones."""
+        reply = self.http.post(route, json=body | {"stream": True}, headers=headers)
+        assert reply.status_code == 200, reply.text
+        return list(filter(None, reply.text.split("\n")))
+
+    def script(self, *replies):
+        """For a puppet."""
+        self.http.post("/puppet", json=replies).raise_for_status()
+
+    def seen(self):
+        """The chat requests that reached a puppet."""
+        return self.http.get("/puppet").json()
+
     def status(self):
         return self.http.get("/eke/status").json()
 

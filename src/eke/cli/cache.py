@@ -38,10 +38,12 @@ def list_(as_json: JsonOption = False) -> None:
 
 @app.command()
 def clear(as_json: JsonOption = False) -> None:
-    """Remove every snapshot. A running server also forgets what its slots hold."""
+    """Remove every snapshot and hidden tool lookup. A running server also empties its slots."""
     from eke.engine.prompt_cache import clear as remove
+    from eke.lazytools import HiddenTurns
 
     removed = remove()
+    HiddenTurns().clear()
     total = sum(entry["bytes"] for entry in removed)
     if as_json:
         print_json({"version": 1, "removed": len(removed), "bytes": total})

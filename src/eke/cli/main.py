@@ -16,10 +16,12 @@ from eke.cli import (
     export,
     history,
     plan,
+    prompt,
     report,
     sample,
     serve,
     sweep,
+    template,
     tune,
     twin,
 )
@@ -32,11 +34,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+_PASS_WORDS_ON = ("plan", "tune", "serve", "prompt", "template", "sweep")
 _RESULTS = (history.history, compare.compare, report.report, export.export)
 for command in (
     plan.plan,
     tune.tune,
     serve.serve,
+    prompt.prompt,
+    template.template,
     sweep.sweep,
     *_RESULTS,
     sample.sample,
@@ -59,7 +64,7 @@ def root(
 
         print(f"eke {version('eke')}" if show_version else context.get_help())
         raise typer.Exit
-    if context.obj and context.invoked_subcommand not in ("plan", "tune", "serve", "sweep"):
+    if context.obj and context.invoked_subcommand not in _PASS_WORDS_ON:
         raise BadInput(f"eke {context.invoked_subcommand} passes no words on. Drop those after --.")
 
 

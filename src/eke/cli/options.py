@@ -25,6 +25,16 @@ EngineOption = Annotated[
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+LazyToolsOption = Annotated[
+    bool,
+    typer.Option("--lazy-tools", help="Show the model an index of tools, and schemas on request."),
+]
+PinOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--pin-tool", metavar="NAME", help="A tool to show whole all the same. * matches any text."
+    ),
+]
 Margins = Annotated[
     list[str] | None,
     typer.Option(

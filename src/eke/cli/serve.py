@@ -4,7 +4,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from eke.cli.display import LiveProgress, print_json
-from eke.cli.options import EngineOption, JsonOption, ModelArgument, with_settings
+from eke.cli.options import (
+    EngineOption,
+    JsonOption,
+    LazyToolsOption,
+    ModelArgument,
+    PinOption,
+    with_settings,
+)
 from eke.settings import Settings
 
 if TYPE_CHECKING:
@@ -29,6 +36,14 @@ def serve(
     hang_after: Annotated[
         float, typer.Option(metavar="SECONDS", help="The least silence that counts as a hang.")
     ] = 60,
+    lazy_tools: LazyToolsOption = False,
+    pin_tool: PinOption = None,
+    stream_interval: Annotated[
+        str,
+        typer.Option(
+            metavar="SECONDS", help="Send streamed text at most this often; final sends it once."
+        ),
+    ] = "0",
     tuned: Annotated[
         bool, typer.Option("--profile/--no-profile", help="Use what eke tune found, if any.")
     ] = True,
@@ -45,6 +60,7 @@ def serve(
     from eke.model import open_model
     from eke.serve import Options, choose
     from eke.serve import serve as run
+    from eke.serve.options import parse_interval
 
     options = Options(
         host=host,
@@ -54,6 +70,9 @@ def serve(
         max_body=parse_size(max_body, MIB),
         max_queue=max_queue,
         hang_after=hang_after,
+        lazy_tools=lazy_tools,
+        pinned_tools=tuple(pin_tool or ()),
+        stream_interval=parse_interval(stream_interval),
     )
     with LiveProgress() as progress:
         choice = choose(

@@ -11,7 +11,7 @@ import shutil
 import threading
 import uuid
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,8 +60,8 @@ def clear(folder: Path | None = None) -> list[dict[str, Any]]:
     return found
 
 
-def common(a: "array[int]", b: "array[int]") -> int:
-    """How many tokens both begin with."""
+def common(a: Sequence[object], b: Sequence[object]) -> int:
+    """How many tokens, or characters, both begin with."""
     low, high = 0, min(len(a), len(b))
     while low < high:
         middle = (low + high + 1) // 2
@@ -83,9 +83,7 @@ class PromptCache:
 
     def __init__(self, server: Server, folder: Path, max_bytes: int = MAX_BYTES) -> None:
         self.server, self.store = server, SnapshotStore(folder, max_bytes)
-        anatomy, full = dissect(server.model), server.settings.swa_full
-        limited = (layer.state or (layer.window and not full) for layer in anatomy.layers)
-        self.rewinds = anatomy.known and not any(limited)
+        self.rewinds = dissect(server.model).rewinds(server.settings.swa_full)
         self._lock = threading.Lock()
         for partial in folder.glob("*-*.partial"):  # of a server that was killed
             owner = partial.name.partition("-")[0]

@@ -12,7 +12,7 @@ CHAT = ("/chat/completions", "/v1/chat/completions")
 TEXT = ("/completion", "/completions", "/v1/completions")
 # A text's last tokens may merge with what is later added to it.
 _LOOSE_END = 8
-_SHAPING = (
+SHAPING = (
     "tools",
     "tool_choice",
     "chat_template_kwargs",
@@ -56,15 +56,31 @@ class Prompt:
 
     server: Server
 
-    def __init__(self, route: str, body: dict[str, Any]) -> None:
+    def __init__(self, route: str, body: dict[str, Any], server: Server | None = None) -> None:
+        if server:
+            self.server = server
         self._body, self._chat = body, route in CHAT
         self._parts = body["messages" if self._chat else "prompt"]
+
+    @property
+    def body(self) -> dict[str, Any]:
+        return self._body
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """A completion's text counts as one message, and its tokens as none."""
+        if self._chat:
+            return list(self._parts)
+        return [{"role": "user", "content": self._parts}] if isinstance(self._parts, str) else []
+
+    def changed(self, **fields: object) -> "Prompt":
+        return Prompt(CHAT[0] if self._chat else TEXT[0], self._body | fields, self.server)
 
     def added_to(self, earlier: "Prompt | None") -> int | None:
         """About how many bytes it adds to the earlier one, if it begins with all of that."""
         if not earlier or self._parts[: len(earlier._parts)] != earlier._parts:
             return None
-        if any(self._body.get(key) != earlier._body.get(key) for key in _SHAPING):
+        if any(self._body.get(key) != earlier._body.get(key) for key in SHAPING):
             return None
         return len(json.dumps(self._parts[len(earlier._parts) :]))
 

@@ -37,6 +37,11 @@ class Anatomy:
     layer_inputs: int  # the width of per-layer embeddings, over all layers
     flash_attn: bool
 
+    def rewinds(self, swa_full: bool = False) -> bool:
+        """Whether its cache is known to be able to go back to any token."""
+        limited = (layer.state or (layer.window and not swa_full) for layer in self.layers)
+        return self.known and not any(limited)
+
 
 class _Keys:
     """The architecture's keys, checked as they are read."""

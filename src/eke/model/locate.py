@@ -26,8 +26,10 @@ def open_model(source: str | Path | None = None, progress: Progress = QUIET) -> 
     return read_model(_file(source))
 
 
-def open_headers(source: str | Path, progress: Progress = QUIET) -> Model:
+def open_headers(source: str | Path | None, progress: Progress = QUIET) -> Model:
     """Like `open_model`, but downloads no weights, and accepts a file that has none."""
+    if source is None:
+        return open_model(None, progress)
     if isinstance(source, str) and source.startswith("hf:"):
         from eke.model.remote import read_remote
 

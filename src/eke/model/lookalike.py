@@ -29,11 +29,9 @@ _PLAIN = re.compile("[ -~\n\u2581\u0120\u010a]+")
 def write_lookalike(model: Model, path: Path, seed: int = 0, progress: Progress = QUIET) -> None:
     """A split model becomes one file. Memory use does not grow with the model's size."""
     _check(model, path)
-    with _first_file(model) as source:
+    with first_file(model) as source:
         header = read_header(source, whole=(_TOKENS, _KINDS))
-        keys = [
-            _span(source, *s) for key, s in header.spans.items() if not key.startswith("split.")
-        ]
+        keys = [span(source, *s) for key, s in header.spans.items() if not key.startswith("split.")]
     alignment = header.metadata.get("general.alignment", 32)
     names = {tensor.name for tensor in model.tensors}
     output = "output.weight" if "output.weight" in names else "token_embd.weight"
@@ -42,7 +40,7 @@ def write_lookalike(model: Model, path: Path, seed: int = 0, progress: Progress 
 
     with replacing(path) as partial, partial.open("wb") as file:
         check_room(path, total)
-        file.write(_header(model.tensors, keys, alignment))
+        file.write(encode_header(model.tensors, keys, alignment))
         for tensor in model.tensors:
             progress.doing(f"Writing {path.name}", done / total)
             _write_values(file, tensor, noise, plain if tensor.name == output else None)
@@ -50,7 +48,7 @@ def write_lookalike(model: Model, path: Path, seed: int = 0, progress: Progress 
             done += tensor.size or 0
 
 
-def _header(tensors: tuple[Tensor, ...], keys: list[bytes], alignment: int) -> bytes:
+def encode_header(tensors: tuple[Tensor, ...], keys: list[bytes], alignment: int) -> bytes:
     """A whole header, from its encoded keys, for tensors that follow it in this order."""
     parts, offset = [struct.pack("<4sIQQ", b"GGUF", 3, len(tensors), len(keys)), *keys], 0
     for tensor in tensors:
@@ -78,13 +76,13 @@ def _check(model: Model, path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _first_file(model: Model) -> Iterator[Stream]:
+def first_file(model: Model) -> Iterator[Stream]:
     name = model.path.as_posix()
     with RemoteFile(model.repo, name) if model.repo else model.path.open("rb") as file:
         yield file
 
 
-def _span(source: Stream, start: int, end: int) -> bytes:
+def span(source: Stream, start: int, end: int) -> bytes:
     source.seek(start)
     return source.read(end - start)
 

@@ -11,12 +11,17 @@ from typing import Any, TypeVar
 import aiohttp
 from aiohttp import web
 
-from eke.errors import EngineError
+from eke.engine import prompts
+from eke.errors import BadInput, EngineError
+from eke.lazytools import Toolbox
 from eke.serve import guard
 from eke.serve.job import Job
 from eke.serve.keeper import Keeper, Prepared
 from eke.serve.life import Life
+from eke.serve.misses import Misses
+from eke.serve.options import INTERVAL_HEADER, parse_interval
 from eke.serve.relay import Broken, Relay
+from eke.serve.rounds import Rounds
 from eke.serve.slots import Slots
 from eke.serve.supervisor import Supervisor, Unavailable
 
@@ -49,6 +54,8 @@ class Gateway:
         self.supervisor, self.session = supervisor, session
         self.options, self.stats = supervisor.options, supervisor.stats
         self.slots = Slots(supervisor.settings.slots)
+        self.misses = Misses(self.stats)
+        self.toolbox = Toolbox(self.options.pinned_tools) if self.options.lazy_tools else None
         self._admitted = {True: 0, False: 0}  # by whether they use a slot
         self._handlers: set[asyncio.Task[Any]] = set()
         self._chores: set[asyncio.Task[None]] = set()
@@ -66,15 +73,24 @@ class Gateway:
             return guard.error(
                 status, "The server is stopping." if self._stopping else full, Retry_After="1"
             )
-        relay, task = Relay(request, self.session, counts=uses_slot), asyncio.current_task()
+        try:
+            asked = request.headers.get(INTERVAL_HEADER)
+            interval = self.options.stream_interval if asked is None else parse_interval(asked)
+        except BadInput as error:
+            self.stats.turned_away(400)
+            return guard.error(400, f"{INTERVAL_HEADER}: {error}")
+        relay = Relay(request, self.session, uses_slot, interval if uses_slot else 0)
+        task = asyncio.current_task()
         assert task
         self._admitted[uses_slot] += 1
         self._handlers.add(task)
         try:
             data = await request.read()
             if uses_slot:
-                return await self._with_slots(Job(request, data, relay, arrived), socket)
-            return await self._attempts(relay, lambda life: relay.carry(life, data))
+                return await self._work(Job(request, data, relay, arrived), socket)
+            response = await self._attempts(relay, lambda life: relay.carry(life, data))
+            await relay.outlet.end()
+            return response
         except web.HTTPRequestEntityTooLarge:
             self.stats.turned_away(413)
             return guard.too_large(self.options)
@@ -87,6 +103,18 @@ class Gateway:
         finally:
             self._admitted[uses_slot] -= 1
             self._handlers.discard(task)
+
+    async def _work(self, job: Job, socket: bool) -> web.StreamResponse:
+        outlet = job.relay.outlet
+        if self.toolbox and job.pinned and job.body and job.record.route in prompts.CHAT:
+            exchange = await asyncio.to_thread(self.toolbox.begin, job.body)
+            job.relay.rounds = Rounds(exchange) if exchange else None
+            job.next_round()
+        tended = job.streams and (outlet.interval or job.relay.rounds)
+        async with outlet.tended() if tended else contextlib.nullcontext():
+            response = await self._with_slots(job, socket)
+            await outlet.end()  # which may wait, and so comes after the slot is free
+        return response
 
     async def _attempts(
         self, relay: Relay, attempt: Callable[[Life], Awaitable[None]], job: Job | None = None
@@ -105,31 +133,22 @@ class Gateway:
                 except (Broken, EngineError):
                     status = 502
                     why = await self.supervisor.explain(life) or "The engine dropped the request."
-            if relay.spoke_at is not None:
+            if not relay.repeatable:
                 break
+            relay.begin()
         if job:
             job.record.outcome = "failed"
         return await relay.fail(status, why)
 
     async def _with_slots(self, job: Job, socket: bool) -> web.StreamResponse:
         taken: list[int] = []
+        sources: list[str] = []
 
         async def attempt(life: Life) -> None:
             job.record.attempts += 1
-            keeper, data, prepared = life.keeper, job.data, Prepared()
-            if keeper:
-                prepared = await self._prepare(keeper, job, taken)
-                if job.pinned and job.body and self.slots.count > 1:
-                    data = json.dumps(job.body | {"id_slot": taken[0]}).encode()
-            try:
-                if socket:
-                    await job.relay.carry_socket(life, self.options.max_body)
-                else:
-                    await job.relay.carry(life, data, prepared.prefill)
-            finally:
-                if job.relay.complete:
-                    job.count(prepared.source)
-                    self._learn(life, job, taken[0], prepared)
+            await self._round(life, job, taken, socket, sources)
+            while job.next_round():
+                await self._round(life, job, taken, socket, sources)
 
         try:
             alone = job.pinned or not self.options.cache_bytes
@@ -140,6 +159,33 @@ class Gateway:
             job.record.seconds = time.monotonic() - job.arrived
             self.stats.finished(job.record)
             self._give_back(taken, adapters=job.record.route.endswith("lora-adapters"))
+
+    async def _round(
+        self, life: Life, job: Job, taken: list[int], socket: bool, sources: list[str]
+    ) -> None:
+        relay, data, prepared = job.relay, job.data, Prepared()
+        if life.keeper:
+            prepared = await self._prepare(life.keeper, job, taken)
+            if job.pinned and job.body and self.slots.count > 1:
+                data = json.dumps(job.body | {"id_slot": taken[0]}).encode()
+        fell_back = relay.rounds and relay.rounds.exchange.fell_back
+        if fell_back:
+            self.stats.say("warning", f"The model {fell_back}, so it gets the full list of tools.")
+        try:
+            if socket:
+                await relay.carry_socket(life, self.options.max_body)
+            else:
+                await relay.carry(life, data, prepared.prefill)
+        finally:
+            if relay.complete:
+                sources.append(prepared.source)
+                if not relay.rounds or relay.rounds.done:
+                    job.count(sources[0])
+                self._learn(life, job, taken[0], prepared)
+                if job.prompt and relay.timings and not fell_back:
+                    self.misses.look(
+                        life, taken[0], job.prompt, len(data), relay.timings, relay.thought
+                    )
 
     def _pick(self, job: Job, free: Sequence[int]) -> int:
         """The slot whose conversation it goes on with, else the least recently used."""
@@ -215,6 +261,7 @@ class Gateway:
         if handlers:
             await asyncio.wait(handlers, timeout=60)
         await self.slots.take(None)
+        await self.misses.settled()
         for chore in self._chores:
             chore.cancel()
         if (life := self.supervisor.running) and (keeper := life.keeper):

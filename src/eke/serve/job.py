@@ -18,11 +18,28 @@ class Job:
     def __init__(self, request: web.BaseRequest, data: bytes, relay: Relay, arrived: float) -> None:
         self.data, self.relay, self.arrived = data, relay, arrived
         self.record, self.body = Record(now(), request.path[:80], len(data)), None
-        with contextlib.suppress(ValueError, RecursionError):
-            self.body = json.loads(data) if request.path in prompts.CHAT + prompts.TEXT else None
+        self.streams = False
+        with contextlib.suppress(ValueError, RecursionError, AttributeError):
+            if (known := request.path in prompts.CHAT + prompts.TEXT) or relay.outlet.interval:
+                body = json.loads(data)
+                self.body, self.streams = body if known else None, body.get("stream") is True
         self.pinned = prompts.takes_one_slot(request.path, self.body)
-        cached = self.pinned and self.body and prompts.can_be_cached(request.path, self.body)
-        self.prompt = Prompt(request.path, self.body) if cached and self.body else None
+        self._find_prompt()
+
+    def _find_prompt(self) -> None:
+        route = self.relay.request.path
+        cached = self.pinned and self.body and prompts.can_be_cached(route, self.body)
+        self.prompt = Prompt(route, self.body) if cached and self.body else None
+
+    def next_round(self) -> bool:
+        """Readies what the engine gets next, if lazy tools call for more."""
+        if not (rounds := self.relay.rounds) or rounds.done:
+            return False
+        self.body = rounds.exchange.body()
+        self.data = json.dumps(self.body).encode()
+        self._find_prompt()
+        self.relay.begin()
+        return True
 
     def size(self) -> dict[str, Any]:
         """For a crash record. Its tokens are null unless they have been counted."""
@@ -36,12 +53,16 @@ class Job:
     def count(self, source: str) -> None:
         """Once the engine has answered. `source` is where any cached tokens came from."""
         relay = self.relay
-        if relay.response is None or relay.response.status >= 400 or relay.spoke_at is None:
+        if relay.status >= 400 or relay.spoke_at is None:
             self.record.outcome = "refused"
             return
         counts: dict[str, Any] = dict(relay.usage)
         first = relay.spoke_at - self.arrived if relay.streamed else None
-        if timings := relay.timings:
+        if rounds := relay.rounds:
+            exchange = rounds.exchange
+            self.record.lookups, self.record.corrections = exchange.lookups, exchange.corrections
+            self.record.fell_back = bool(exchange.fell_back)
+        if timings := rounds.timings if rounds else relay.timings:
             decoding, steps = timings["predicted_ms"] / 1000, timings["predicted_n"] - 1
             first = first or relay.spoke_at - self.arrived - decoding
             counts = {

@@ -15,6 +15,7 @@ from eke.engine.prompt_cache import PromptCache, cache_folder
 from eke.engine.rolling import RollingLog
 from eke.engine.server import Refused
 from eke.hardware.evidence import Witness
+from eke.model.anatomy import dissect
 from eke.serve import deaths
 from eke.serve.choice import Choice
 from eke.serve.keeper import Keeper
@@ -36,6 +37,7 @@ class Life:
         hang_after: float,
         log: RollingLog,
     ) -> None:
+        self.rewinds = dissect(choice.model).rewinds(settings.swa_full)
         self._cache_bytes, folder = cache_bytes, cache_folder() if cache_bytes else None
         self.server = Server(choice.engine, choice.model, settings, snapshots=folder, output=log)
         self.process, self.started = self.server.process, time.monotonic()

@@ -1,11 +1,16 @@
 """Where the gateway listens, and its limits."""
 
+import contextlib
 import ipaddress
+import math
 from dataclasses import dataclass, field
 
 from eke.engine.snapshot_store import MAX_BYTES
 from eke.errors import BadInput
 from eke.settings import check_range
+
+INTERVAL_HEADER = "X-Eke-Stream-Interval"
+MAX_INTERVAL = 600
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,12 +23,19 @@ class Options:
     max_queue: int = 64  # requests that wait for a slot
     hang_after: float = 60  # the least silence that counts as a hang, in seconds
     restart_wait: float = 600  # how long a request waits for the engine
+    lazy_tools: bool = False
+    pinned_tools: tuple[str, ...] = ()  # names or patterns that are never deferred
+    stream_interval: float = 0  # the least seconds between texts; infinity sends one, at the end
 
     def __post_init__(self) -> None:
         check_range("--port", self.port, 0, 65535)
         check_range("--max-body", self.max_body, 1, 1 << 30)
         check_range("--max-queue", self.max_queue, 0, 4096)
         check_range("--hang-after", self.hang_after, 1, 1 << 20)
+        if self.stream_interval != math.inf:
+            check_range("--stream-interval", self.stream_interval, 0, MAX_INTERVAL)
+        if self.pinned_tools and not self.lazy_tools:
+            raise BadInput("Without --lazy-tools every tool is shown. Add it, or drop --pin-tool.")
         key = self.api_key
         if key is not None and not (
             key.isascii() and key.isprintable() and key.strip() == key != ""
@@ -31,6 +43,15 @@ class Options:
             raise BadInput("The API key is empty or cannot go in a header. Use letters and digits.")
         if not key and not _is_loopback(self.host):
             raise BadInput(f"Others can reach {self.host or 'every address'}. Add --api-key.")
+
+
+def parse_interval(text: str) -> float:
+    if (word := text.strip().lower()) == "final":
+        return math.inf
+    with contextlib.suppress(ValueError):
+        if 0 <= (seconds := float(word.removesuffix("s").replace(",", "."))) <= MAX_INTERVAL:
+            return seconds
+    raise BadInput(f"{text[:40]!r} is no interval. Give 0 to {MAX_INTERVAL} seconds, or final.")
 
 
 def _is_loopback(host: str) -> bool:

@@ -39,7 +39,19 @@ function row(r) {
   const counts = [r.cached, r.recomputed, r.generated].map((count) => fixed(count, 0));
   const cells = [new Date(r.time).toLocaleTimeString(), r.outcome, r.source, ...counts];
   cells.push(fixed(r.first_token_seconds, 3), fixed(r.speed_pp, 1), fixed(r.speed_tg, 1));
+  cells.push(r.fell_back ? "full list" : fixed(r.lookups, 0));
   return make("tr", cells.map((cell) => make("td", cell)));
+}
+
+function cause([name, { misses, tokens, seconds }]) {
+  const cost = `${tokens.toLocaleString()} tokens in ${misses} ${misses === 1 ? "miss" : "misses"}`;
+  return make("div", [make("dt", name), make("dd", `${fixed(seconds, 1)} s`), make("dd", cost)]);
+}
+
+function miss(m) {
+  const cost = `${m.tokens.toLocaleString()} tokens and ${fixed(m.seconds, 2)} s`;
+  const line = `${when(m.time)}: ${m.cause} from token ${m.token.toLocaleString()}, costing ${cost}. ${m.evidence}`;
+  return make("li", [line, make("small", m.advice)]);
 }
 
 function crash(c) {
@@ -57,6 +69,8 @@ async function refresh() {
     fill("figures", figures(status, timed));
     fill("bars", timed.slice(-80).map(bar));
     fill("requests", status.requests.slice(-15).reverse().map(row));
+    fill("causes", Object.entries(status.miss_totals).sort((a, b) => b[1].seconds - a[1].seconds).map(cause));
+    fill("misses", status.misses.slice(-8).reverse().map(miss));
     fill("crashes", status.crashes.reverse().map(crash));
     fill("events", status.events.reverse().map((e) => make("li", `${when(e.time)}: ${e.text}`)));
     state = status.state;

@@ -15,12 +15,16 @@ from yarl import URL
 
 from eke.engine.timings import Prefill, include, usage_counts
 from eke.serve import guard
+from eke.serve.deltas import Event, compact
 from eke.serve.gather import Gatherer
 from eke.serve.life import Life
+from eke.serve.outlet import Outlet
+from eke.serve.rounds import Rounds
 
 _ONE_HOP = {"connection", "keep-alive", "transfer-encoding", "content-length", "upgrade", "te"}
 _NOT_ONWARD = {"authorization", "x-api-key", "content-encoding", "expect", "proxy-authorization"}
 _COUNTS = re.compile(rb'"(timings|usage|prompt_progress)"')
+_THOUGHT = re.compile(rb'"reasoning_content": ?"[^"]')
 _LAST = re.compile(
     rb'^(data: (\[DONE\]|{"error")|error:|event: (message_stop|response.completed))|"stop": ?true',
     re.MULTILINE,
@@ -39,15 +43,35 @@ class Relay:
     """With `counts` it reads the reply's timings, and adds an earlier prefill to them."""
 
     def __init__(
-        self, request: web.BaseRequest, session: aiohttp.ClientSession, counts: bool
+        self,
+        request: web.BaseRequest,
+        session: aiohttp.ClientSession,
+        counts: bool,
+        interval: float = 0,
     ) -> None:
         self.request, self.session, self.counts = request, session, counts
-        self.response: web.StreamResponse | None = None  # once its headers are out
-        self.spoke_at: float | None = None  # when the client got something that cannot be repeated
-        self.streamed = self.complete = False  # a client may leave as soon as it is complete
-        self.timings: dict[str, Any] | None = None
+        self.outlet = Outlet(request, interval)
+        self.rounds: Rounds | None = None
+        self.spoke_at: float | None = None  # when the engine first said something
+        self.streamed = False
         self.usage: dict[str, int] = {}
+        self.begin()
+
+    def begin(self) -> None:
+        """Each reply of the engine's. With lazy tools a request has several."""
+        self.repeatable = True  # until the client gets something of it
+        self.complete = False  # a client may leave as soon as it is
+        self.thought = False  # whether it had reasoning
+        self.status = 0
+        self.timings: dict[str, Any] | None = None
         self._prefill: Prefill | None = None
+        if self.rounds:
+            self.rounds.begin()
+
+    @property
+    def response(self) -> web.StreamResponse | None:
+        """Once its headers are out."""
+        return self.outlet.response
 
     def _onward(self, life: Life) -> tuple[URL, CIMultiDict[str]]:
         headers = _passed(self.request.headers, _ONE_HOP | _NOT_ONWARD)
@@ -62,6 +86,7 @@ class Relay:
             reply = await self.session.request(
                 self.request.method, url, data=body or None, headers=headers, allow_redirects=False
             )
+        self.status = reply.status
         try:
             if reply.content_type == "text/event-stream":
                 await self._stream(life, reply)
@@ -73,15 +98,16 @@ class Relay:
     async def _whole(self, reply: aiohttp.ClientResponse) -> None:
         with _as_broken():
             data = await reply.read()
-        if self.response is not None:  # an earlier attempt began a stream
-            await self._end_with(data)
-            return
-        self.spoke_at, self.complete = time.monotonic(), True
+        self.spoke_at, self.complete = self.spoke_at or time.monotonic(), True
+        self.repeatable, self.thought = False, bool(_THOUGHT.search(data))
         body = self._counted(data) if self.counts else data
-        headers = _passed(reply.headers, _ONE_HOP)
-        self.response = web.Response(body=body, status=reply.status, headers=headers)
-        await self.response.prepare(self.request)
-        await self.response.write_eof()
+        if self.rounds and reply.status == 200:
+            if not (document := await self.rounds.whole(json.loads(body))):
+                return
+            body = compact(document)
+        elif self.rounds:
+            self.rounds.done = True
+        await self.outlet.whole(reply.status, _passed(reply.headers, _ONE_HOP), body)
 
     async def _stream(self, life: Life, reply: aiohttp.ClientResponse) -> None:
         """Only whole events go on, so that an error event can follow any of them."""
@@ -91,13 +117,7 @@ class Relay:
                 data = await gatherer.read()
             events, end, rest = (rest + data).rpartition(b"\n\n") if data else (rest, b"", b"")
             if events:
-                if b"data:" in events or b"error:" in events:  # else only comments
-                    life.watchdog.progressed()
-                    self.spoke_at = self.spoke_at or time.monotonic()
-                    self.complete = self.complete or bool(_LAST.search(events))
-                if self.counts and _COUNTS.search(events):
-                    events = b"\n".join(map(self._counted_line, events.split(b"\n")))
-                await self._write(reply, events + end)
+                await self._write(reply, self._read(life, events) + end)
             if not data:
                 break
         # An engine that is asked to stop ends its streams as if all were well.
@@ -105,15 +125,27 @@ class Relay:
             raise Broken
         self.complete = True
         await self._write(reply, b"")
-        assert self.response is not None
-        await self.response.write_eof()
+        if self.rounds:
+            await self.outlet.send(await self.rounds.rest())
 
-    async def _write(self, reply: aiohttp.ClientResponse, data: bytes) -> None:
+    def _read(self, life: Life, events: bytes) -> bytes:
+        if b"data:" in events or b"error:" in events:  # else only comments
+            life.watchdog.progressed()
+            self.spoke_at, self.repeatable = self.spoke_at or time.monotonic(), False
+            self.complete = self.complete or bool(_LAST.search(events))
+            self.thought = self.thought or bool(_THOUGHT.search(events))
+        if self.counts and _COUNTS.search(events):
+            return b"\n".join(map(self._counted_line, events.split(b"\n")))
+        return events
+
+    async def _write(self, reply: aiohttp.ClientResponse, events: bytes) -> None:
         if self.response is None:
-            headers = _passed(reply.headers, _ONE_HOP)
-            self.response = web.StreamResponse(status=reply.status, headers=headers)
-            await self.response.prepare(self.request)
-        await self.response.write(data)
+            await self.outlet.begin(reply.status, _passed(reply.headers, _ONE_HOP))
+        if self.rounds:
+            events = b"".join(map(self.rounds.sift, Event.parse(events)))
+            self.repeatable = not (self.rounds.spoke or self.rounds.done)
+        if events:
+            await self.outlet.send(events)
 
     def _counted_line(self, line: bytes) -> bytes:
         return b"data: " + self._counted(line[6:]) if line.startswith(b"data: {") else line
@@ -123,7 +155,7 @@ class Relay:
             document = json.loads(data)
             if self._prefill:
                 include(document, self._prefill)
-                data = json.dumps(document, separators=(",", ":")).encode()
+                data = compact(document)
             if "predicted_n" in (timings := document.get("timings") or {}):
                 self.timings = timings
             self.usage |= usage_counts(document)
@@ -131,18 +163,7 @@ class Relay:
 
     async def fail(self, status: int, message: str) -> web.StreamResponse:
         """An error reply, or the last event of a stream that has begun."""
-        if self.response is None:
-            return guard.error(status, message)
-        await self._end_with(
-            json.dumps({"type": "error"} | guard.error_body(status, message)).encode()
-        )
-        return self.response
-
-    async def _end_with(self, document: bytes) -> None:
-        assert self.response is not None
-        named = b"event: error\n" * self.request.path.endswith(("messages", "responses"))
-        with contextlib.suppress(ConnectionError, RuntimeError):
-            await self.response.write_eof(named + b"data: " + document + b"\n\n")
+        return await self.outlet.fail(status, message)
 
     async def carry_socket(self, life: Life, max_bytes: int) -> None:
         url, headers = self._onward(life)
@@ -154,13 +175,13 @@ class Relay:
                     url, headers=_passed(headers, own | _ONE_HOP), protocols=asked
                 )
         except aiohttp.WSServerHandshakeError as refused:
-            self.response = guard.error(refused.status, "The engine refused the WebSocket.")
-            self.complete = True
+            self.outlet.response = guard.error(refused.status, "The engine refused the WebSocket.")
+            self.status, self.complete = refused.status, True
             return
-        self.response = near = web.WebSocketResponse(protocols=asked, max_msg_size=max_bytes)
+        self.outlet.response = near = web.WebSocketResponse(protocols=asked, max_msg_size=max_bytes)
         async with far:
             await near.prepare(self.request)
-            self.spoke_at, self.complete = time.monotonic(), True
+            self.spoke_at, self.complete, self.repeatable = time.monotonic(), True, False
             await asyncio.gather(_pour(near, far), _pour(far, near))
 
 

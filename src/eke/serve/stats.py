@@ -39,12 +39,37 @@ class Record:
     seconds: float = 0
     speed_pp: float | None = None
     speed_tg: float | None = None
+    lookups: int | None = None  # hidden rounds of each kind, where its tools were deferred
+    corrections: int | None = None
+    fell_back: bool | None = None  # to the full list of tools
+
+
+@dataclass(frozen=True)
+class Miss:
+    """What a request computed although an earlier one had."""
+
+    time: str
+    tokens: int
+    seconds: float  # at that request's own speed
+    cause: str
+    token: int  # the first that differed, or was gone
+    evidence: str
+    advice: str
+
+    def __str__(self) -> str:
+        cost = f"{self.tokens:,} tokens and {self.seconds:.2f} s"
+        start = f"Cache miss ({self.cause}) from token {self.token:,}, costing {cost}."
+        return f"{start} {self.evidence} {self.advice}".strip()
 
 
 class Stats:
     def __init__(self, folder: Path, progress: Progress, crashes: list[dict[str, Any]]) -> None:
         self.progress = progress
-        self._logs = RollingLog(folder / "requests.jsonl"), RollingLog(folder / "gateway.log")
+        self._logs = [
+            RollingLog(folder / n) for n in ("requests.jsonl", "gateway.log", "misses.jsonl")
+        ]
+        self.misses = deque[Miss](maxlen=EVENTS)
+        self.miss_totals: dict[str, dict[str, float]] = {}  # by cause
         self.requests, self.events = deque[Record](maxlen=REQUESTS), deque[Any](maxlen=EVENTS)
         self.crashes = deque(crashes, maxlen=EVENTS)
         self.totals = dict.fromkeys(("requests", "cached", "recomputed", "crashes"), 0)
@@ -63,6 +88,11 @@ class Stats:
         self._tokens = counter("tokens", "Tokens, by where they came from.", "source", *kinds)
         causes = ("crash", "hang", "out_of_memory")
         self._deaths = counter("engine_deaths", "Deaths of the engine.", "cause", *causes)
+        self._missed = {
+            "misses": counter("cache_misses", "Requests that repeated earlier work.", "cause"),
+            "tokens": counter("missed_tokens", "Tokens that misses cost.", "cause"),
+            "seconds": counter("missed_seconds", "Seconds that misses cost.", "cause"),
+        }
         self._first = Histogram(
             "eke_first_token_seconds",
             "From a request's arrival to its first token.",
@@ -94,6 +124,15 @@ class Stats:
                 self._tokens.labels(source).inc(count)
         if record.first_token_seconds is not None:
             self._first.labels(record.source).observe(record.first_token_seconds)
+
+    def missed(self, miss: Miss) -> None:
+        self.misses.append(miss)
+        totals = self.miss_totals.setdefault(miss.cause, dict.fromkeys(self._missed, 0))
+        for key, amount in {"misses": 1, "tokens": miss.tokens, "seconds": miss.seconds}.items():
+            totals[key] += amount
+            self._missed[key].labels(miss.cause).inc(amount)
+        self._logs[2].write(json.dumps({"version": VERSION, **asdict(miss)}))
+        self._tell("info", str(miss))
 
     def turned_away(self, status: int) -> None:
         self._turned_away.labels(status).inc()

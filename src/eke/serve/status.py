@@ -42,6 +42,7 @@ async def answer(request: web.BaseRequest, gateway: Gateway) -> web.Response | N
 
 async def document(gateway: Gateway) -> dict[str, Any]:
     supervisor, stats = gateway.supervisor, gateway.stats
+    await gateway.misses.settled()
     snapshots, life, choice = await asyncio.to_thread(listed), supervisor.running, supervisor.choice
     return {
         "version": 1,
@@ -60,6 +61,8 @@ async def document(gateway: Gateway) -> dict[str, Any]:
             "max_bytes": gateway.options.cache_bytes,
         },
         "requests": [vars(record) for record in stats.requests],
+        "misses": [vars(miss) for miss in stats.misses],
+        "miss_totals": stats.miss_totals,
         "crashes": list(stats.crashes),
         "events": list(stats.events),
     }

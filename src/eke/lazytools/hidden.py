@@ -1,0 +1,137 @@
+"""Keeps the turns that a client never saw, and puts them back into its later requests.
+
+A reply is recognised by the conversation up to it, leaving out system messages and what clients
+respell. Failing that, as when a client has trimmed its history, by its calls and the first's id.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from eke.chats import SYSTEM_ROLES, Document, calls_of, decoded, text_of, tool_result
+from eke.errors import EkeError
+from eke.files import data_dir, replacing
+from eke.lazytools.catalogue import Catalogue
+
+VERSION = 1
+MAX_BYTES = 256 << 20
+_BLOCK = 4096  # the least that a file takes
+_TRIM_EVERY = 500  # records
+
+
+@dataclass(frozen=True)
+class Record:
+    before: list[Document]  # the lookups and refused calls, with their answers
+    reply: Document  # as the model wrote it
+    answers: list[str | None]  # for each of its calls; None where the client gives the result
+    shown: str  # the text that the client got, from all of these
+
+
+class HiddenTurns:
+    """A record that is lost or damaged costs a cache miss and another lookup, and nothing more."""
+
+    def __init__(self, folder: Path | None = None, max_bytes: int = MAX_BYTES) -> None:
+        self.folder, self.max_bytes = folder or data_dir("cache", "turns"), max_bytes
+        self.folder.chmod(0o700)
+        self._written = 0
+
+    def keep(self, messages: list[Document], record: Record | None) -> None:
+        """`messages` end with the reply as its client gets it. None says that nothing is hidden."""
+        with contextlib.suppress(OSError, EkeError):
+            for path in self._paths(_chain(messages)[-1], messages[-1]):
+                if record is None:
+                    path.unlink(missing_ok=True)
+                    continue
+                with replacing(path) as partial:
+                    partial.chmod(0o600)
+                    partial.write_text(json.dumps({"version": VERSION, **asdict(record)}), "ascii")
+            if self._written % _TRIM_EVERY == 0:
+                self._trim()
+            self._written += 1
+
+    def put_back(self, messages: list[Document], catalogue: Catalogue) -> list[Document]:
+        """The conversation as the model had it."""
+        whole, links, end = list[Document](), _chain(messages), 0
+        while end < len(messages):
+            message, link, start = messages[end], links[end], end + 1
+            end = start
+            if message.get("role") != "assistant":
+                whole.append(message)
+                continue
+            while end < len(messages) and messages[end].get("role") == "tool":
+                end += 1
+            record = self._find(link, message) or _as_it_is(message, catalogue)
+            whole += _restored(record, message, messages[start:end])
+        return whole
+
+    def clear(self) -> None:
+        for path in (*self.folder.glob("*.json"), *self.folder.glob(".*.partial")):
+            path.unlink(missing_ok=True)
+
+    def _paths(self, link: str, reply: Document) -> list[Path]:
+        calls = calls_of(reply)
+        by_call = [_digest(calls[0]["id"], _calls(reply))] if calls and calls[0].get("id") else []
+        return [self.folder / f"{key}.json" for key in (link, *by_call)]
+
+    def _find(self, link: str, reply: Document) -> Record | None:
+        for path in self._paths(link, reply):
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+                if (stored := json.loads(path.read_bytes())).pop("version") == VERSION:
+                    record = Record(**stored)
+                    fits = record.answers.count(None) == len(calls_of(reply))
+                    if fits and len(record.answers) == len(calls_of(record.reply)):
+                        os.utime(path)
+                        return record
+        return None
+
+    def _trim(self) -> None:
+        found, used = [(path.stat(), path) for path in self.folder.glob("*.json")], 0
+        for stat, path in sorted(found, key=lambda pair: -pair[0].st_mtime_ns):
+            if (used := used + max(stat.st_size, _BLOCK)) > self.max_bytes:
+                path.unlink(missing_ok=True)
+
+
+def _as_it_is(message: Document, catalogue: Catalogue) -> Record:
+    calls = [catalogue.wrapped(call) for call in calls_of(message)]
+    reply = message | {"tool_calls": calls} if calls else message
+    return Record([], reply, [None] * len(calls), text_of(message))
+
+
+def _restored(record: Record, seen: Document, results: list[Document]) -> list[Document]:
+    """Results go in the order of the calls, since few templates show their ids."""
+    before, reply = record.before, record.reply
+    if text_of(seen).strip() != record.shown.strip():  # the client has edited it
+        before = [m | {"content": ""} if m["role"] == "assistant" else m for m in before]
+        reply = reply | {"content": text_of(seen)}
+    theirs, left, ordered = iter(calls_of(seen)), list(results), []
+    for call, answer in zip(calls_of(reply), record.answers, strict=True):
+        if answer is not None:
+            ordered.append(tool_result(call["id"], answer))
+            continue
+        identifier = next(theirs).get("id") or None
+        if result := next((r for r in left if r.get("tool_call_id") in (identifier, None)), None):
+            left.remove(result)
+            named = {"name": call["function"]["name"]} if "name" in result else {}
+            ordered.append(result | named | {"tool_call_id": call.get("id", "")})
+    return [*before, reply, *ordered, *left]
+
+
+def _chain(messages: list[Document]) -> list[str]:
+    links, link = [], ""
+    for message in messages:
+        if message.get("role") not in SYSTEM_ROLES:
+            link = _digest(link, message.get("role"), text_of(message).strip(), _calls(message))
+        links.append(link)
+    return links
+
+
+def _calls(message: Document) -> list[object]:
+    functions = (call["function"] for call in calls_of(message))
+    return [(function["name"], decoded(function.get("arguments"))) for function in functions]
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:40]

@@ -1,0 +1,16 @@
+"""What a prompt is made of, and why one prompt does not extend another."""
+
+from eke.prompting.breakdown import Breakdown, break_down
+from eke.prompting.divergence import Divergence, diverge
+from eke.prompting.renderer import Renderer
+from eke.prompting.templates import TemplateReport, check_template
+
+__all__ = [
+    "Breakdown",
+    "Divergence",
+    "Renderer",
+    "TemplateReport",
+    "break_down",
+    "check_template",
+    "diverge",
+]

@@ -1,0 +1,74 @@
+"""Shares a prompt's tokens out among its system prompt, tools and messages."""
+
+import contextlib
+from dataclasses import dataclass
+
+from eke.chats import Document, calls_of, function_of, reasoning_of, system_count, text_of
+from eke.engine.prompts import Prompt
+from eke.engine.server import Refused
+
+_BLANK = {"type": "object", "properties": {}}
+_PROBE = {"type": "function", "function": {"name": "x", "description": "x", "parameters": _BLANK}}
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str  # a tool's, or a message's role
+    tokens: int
+    index: int  # in its list in the request
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    tokens: int  # exact; each part may be off by a token where it meets the next
+    system: int
+    tools: tuple[Part, ...]
+    history: tuple[Part, ...]
+    dropped_thinking: int  # sent, but left out by the template
+
+    @property
+    def template(self) -> int:
+        """The template's own words and marks."""
+        return self.tokens - self.system - sum(p.tokens for p in (*self.tools, *self.history))
+
+
+def break_down(prompt: Prompt) -> Breakdown:
+    """A tool counts for what it adds to a rendered prompt, and a message for its own texts."""
+    text, messages = prompt.text or "", prompt.messages
+    first = system_count(messages)
+
+    def count(words: str) -> int:
+        return len(prompt.server.tokenize(words)) if words else 0
+
+    def said(message: Document) -> int:
+        shown = [text_of(message)] + [reasoning_of(message)] * (
+            reasoning_of(message).strip() in text
+        )
+        if "</think>" in shown[0] and shown[0].partition("</think>")[0].strip() not in text:
+            shown[0] = shown[0].rpartition("</think>")[2]
+        for function in (call["function"] for call in calls_of(message)):
+            if function["name"] in text:
+                shown += [function["name"], str(function.get("arguments", ""))]
+        return sum(map(count, shown))
+
+    thoughts = (reasoning_of(message).strip() for message in messages)
+    return Breakdown(
+        tokens=len(prompt.tokens),
+        system=sum(map(said, messages[:first])),
+        tools=_tools(prompt),
+        history=tuple(Part(m["role"], said(m), i) for i, m in enumerate(messages) if i >= first),
+        dropped_thinking=sum(count(thought) for thought in thoughts if thought not in text),
+    )
+
+
+def _tools(prompt: Prompt) -> tuple[Part, ...]:
+    def length(*tools: Document) -> int:
+        short = prompt.changed(messages=[{"role": "user", "content": "x"}], tools=[_PROBE, *tools])
+        return len(short.tokens)
+
+    found, tools = [], prompt.body.get("tools") or []
+    base = length() if tools else 0
+    for index, tool in enumerate(tools):
+        with contextlib.suppress(Refused):
+            found.append(Part(function_of(tool)["name"], length(tool) - base, index))
+    return tuple(found)

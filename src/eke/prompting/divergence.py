@@ -1,0 +1,184 @@
+"""Finds where a prompt first departs from an earlier one, and why."""
+
+import contextlib
+import json
+import re
+from dataclasses import dataclass
+
+from eke.chats import SYSTEM_ROLES, Document, calls_of, decoded, reasoning_of, text_of
+from eke.engine.prompt_cache import common
+from eke.engine.prompts import SHAPING, Prompt
+from eke.engine.server import Refused
+
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_TIME = re.compile(
+    r"\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[ap]m)?|\d{4}[-/.]\d\d?[-/.]\d\d?"
+    r"|\d\d?[-/.]\d\d?[-/.]\d{4}|\b1\d{9}(?:\d{3}|\.\d+)?\b"
+    r"|\b(?:mon|tues|wednes|thurs|fri|satur|sun)day"
+    rf"|\b\d\d?(?:st|nd|rd|th)? {_MONTH},? \d{{4}}"
+    rf"|\b{_MONTH} +\d\d?(?:st|nd|rd|th)?\b(?:,? \d{{4}})?",
+    re.IGNORECASE,
+)
+THINKING_MARK = re.compile(
+    r"[<\[][/|\w:]*think(ing)?[|\w]*[>\]]|channel\|?>(analysis|thought)", re.I
+)
+_NEAR = 48  # characters
+
+CHECK = "eke template MODEL looks for a remedy."
+
+
+@dataclass(frozen=True)
+class Divergence:
+    cause: str
+    token: int  # how many tokens the two prompts share
+    evidence: str  # gives places in the request, and none of its text
+    advice: str
+
+
+def diverge(old: Prompt, new: Prompt, thought: bool = False) -> Divergence | None:
+    """None if `new` extends `old`. `thought` says that the reply to `old` had reasoning."""
+    if old.text is None or new.text is None:
+        if (token := common(old.tokens, new.tokens)) == len(old.tokens):
+            return None
+        return Divergence("edited-history", token, "The tokens differ.", "Only append to a prompt.")
+    if (at := common(old.text, new.text)) == len(old.text):
+        return None
+    found = (
+        _in_options(old, new, at)
+        or _in_messages(old, new)
+        or thinking_lost(old, new, thought)
+        or _in_template(old.text, new.text, at)
+    )
+    return Divergence(found[0], common(old.tokens, new.tokens), *found[1:])
+
+
+Found = tuple[str, str, str]  # cause, evidence, advice
+
+
+def _in_options(old: Prompt, new: Prompt, at: int) -> Found | None:
+    """A field is the cause if the prompts agree for longer once it is put back."""
+    for key in SHAPING:
+        before, now = old.body.get(key), new.body.get(key)
+        with contextlib.suppress(Refused):
+            differs = json.dumps(before) != json.dumps(now)
+            if differs and common(old.text or "", new.changed(**{key: before}).text or "") > at:
+                if key == "tools":
+                    return _in_tools(before or [], now or [])
+                return "changed-options", f"{key} changed.", "Keep it the same in a conversation."
+    return None
+
+
+def _in_tools(old: list[Document], new: list[Document]) -> Found:
+    place = f"tools[{common([*map(json.dumps, old)], [*map(json.dumps, new)])}]"
+    before, now = ([json.dumps(tool, sort_keys=True) for tool in tools] for tools in (old, new))
+    if sorted(before) == sorted(now):
+        what = "The keys of a tool" if before == now else "The tools"
+        advice = "Have the client sort them, or serve with --lazy-tools."
+        return "reordered-tools", f"{what} came in another order, from {place}.", advice
+    if len(old) == len(new) and _is_time("".join(before), "".join(now)):
+        return "timestamp", f"A date or time changed in {place}.", "Move it to the last message."
+    evidence = f"The tools changed, from {place}: {len(old)} before, {len(new)} now."
+    return (
+        "changed-tools",
+        evidence,
+        "Send the same tools each time; --lazy-tools makes that cheap.",
+    )
+
+
+def essence(message: Document) -> str:
+    """What a message says, apart from its reasoning and how the client spells it."""
+    calls = [
+        (c["function"]["name"], decoded(c["function"].get("arguments"))) for c in calls_of(message)
+    ]
+    return f"{message.get('role')}\n{text_of(message)}" + json.dumps(calls) * bool(calls)
+
+
+def _in_messages(old: Prompt, new: Prompt) -> Found | None:
+    before, now = old.messages, new.messages
+    for index, was in enumerate(before):
+        place, text = f"messages[{index}]", new.text or ""
+        if index == len(now):
+            return "edited-history", f"The messages from {place} on are gone.", _APPEND
+        thinking = _thinking(was)
+        if essence(was) != essence(now[index]):
+            if thinking and thinking not in text_of(now[index]) and _ends_alike(was, now[index]):
+                return _unsent(place)
+            return _edited(was, now[index], before[index + 1 :], place)
+        if (
+            thinking
+            and thinking in (old.text or "")
+            and text.count(thinking) < (old.text or "").count(thinking)
+        ):
+            return _dropped(place) if _thinking(now[index]) else _unsent(place)
+    return None
+
+
+_APPEND = "Only append to a conversation, and trim it seldom and by much."
+
+
+def _edited(was: Document, now: Document, later: list[Document], place: str) -> Found:
+    before, after = text_of(was), text_of(now)
+    system = was.get("role") in SYSTEM_ROLES or now.get("role") in SYSTEM_ROLES
+    where = f"{'the system prompt, ' * system}{place}, at character {common(before, after)}"
+    if essence(now) in map(essence, later) and not system:
+        return "edited-history", f"Messages were removed, from {place}.", _APPEND
+    if was.get("role") == now.get("role") and _is_time(before, after):
+        advice = "Put it at the end of the last message, and leave it there afterwards."
+        return "timestamp", f"A date or time changed in {where}.", advice
+    if system:
+        advice = "Keep it fixed, and put what changes into the last message."
+        return "changed-system-prompt", f"The text changed in {where}.", advice
+    return "edited-history", f"The {was.get('role')}'s message changed in {where}.", _APPEND
+
+
+def thinking_lost(old: Prompt, new: Prompt, thought: bool) -> Found | None:
+    """Of the reply to `old`, as `new` gives it back."""
+    index = len(old.messages)
+    reply = next(iter(new.messages[index:]), {})
+    if reply.get("role") != "assistant":
+        return None
+    if (thinking := _thinking(reply)) and thinking not in (new.text or "")[
+        common(old.text or "", new.text or "") :
+    ]:
+        return _dropped(f"messages[{index}]")
+    return _unsent(f"messages[{index}]") if thought and not thinking else None
+
+
+def _in_template(old: str, new: str, at: int) -> Found:
+    if any(THINKING_MARK.search(text[max(0, at - 8) : at + _NEAR]) for text in (old, new)):
+        evidence = "The template spells the marks of thinking otherwise once a turn is past."
+        return "dropped-thinking", evidence, CHECK
+    if _is_time(old, new):
+        return "timestamp", "The template writes the date or time into the prompt.", CHECK
+    return "template", "The template renders earlier turns otherwise once more follow.", CHECK
+
+
+def _dropped(place: str) -> Found:
+    return "dropped-thinking", f"The template dropped the thinking of {place}.", CHECK
+
+
+def _unsent(place: str) -> Found:
+    advice = "Have it send reasoning_content back with each reply."
+    return "dropped-thinking", f"The client dropped the thinking of {place}.", advice
+
+
+def _thinking(message: Document) -> str:
+    inline, mark, _ = text_of(message).partition("</think>")
+    own = message.get("role") == "assistant"
+    return (reasoning_of(message) or inline.replace("<think>", "") * bool(mark)).strip() * own
+
+
+def _ends_alike(was: Document, now: Document) -> bool:
+    return text_of(was).rpartition("</think>")[2].strip() == text_of(now).strip()
+
+
+def _is_time(old: str, new: str) -> bool:
+    """Whether the first difference lies in a date or time, or brings one in or takes it away."""
+    at = common(old, new)
+    start = max(0, at - _NEAR)
+    spans = [[m.span() for m in _TIME.finditer(text, start, at + _NEAR)] for text in (old, new)]
+    inside = [any(first <= at < last for first, last in found) for found in spans]
+    ahead = [any(first >= at for first, _ in found) for found in spans]
+    small = abs(len(old) - len(new)) < 2 * _NEAR
+    kept = small and (old.endswith(new[at:]) or new.endswith(old[at:]))
+    return at < max(len(old), len(new)) and (any(inside) or (kept and ahead[0] != ahead[1]))

@@ -1,0 +1,64 @@
+"""How much of a request repeats an earlier one, whatever was changed in between."""
+
+import json
+import re
+
+from eke.chats import system_count, text_of
+from eke.engine.prompt_cache import common
+from eke.engine.prompts import Prompt
+from eke.prompting.divergence import essence
+
+
+def shared(old: Prompt, new: Prompt) -> int:
+    """In characters. 0 unless that is half of the smaller request."""
+    if not (old.messages and new.messages):
+        return common(old.body.get("prompt") or (), new.body.get("prompt") or ())
+    (old_tools, before), (new_tools, now) = _parts(old), _parts(new)
+    present = {*now, *new_tools}
+    count = sum(len(part) for part in (*before, *old_tools) if part in present)
+    count += sum(_alike(a, b) for a, b in zip(before, now, strict=False) if a not in present)
+    sizes = (sum(map(len, parts)) for parts in (before + old_tools, now + new_tools))
+    return count if 2 * count >= min(sizes) else 0
+
+
+def known_messages(old: Prompt, new: Prompt) -> int:
+    """How many of the new messages are old ones, perhaps edited, or the reply to them."""
+    before, now = [*map(essence, old.messages)], [*map(essence, new.messages)]
+    count, rest = system_count(new.messages), before
+    for index, part in enumerate(now):
+        edited = index < len(before) and 2 * _alike(before[index], part) >= len(part) > 40
+        if part in rest or edited:
+            count = max(count, index + 1)
+            rest = rest[rest.index(part) + 1 :] if part in rest else rest
+    roles = [message.get("role") for message in new.messages]
+    if not rest and roles[count : count + 1] == ["assistant"]:
+        return count + 1
+    longer = roles[len(before) : len(before) + 1] == ["assistant"]
+    return max(count, (len(before) + 1) * longer)
+
+
+def tokens_before(prompt: Prompt, index: int) -> int:
+    """The tokens up to the text of this message."""
+    text = prompt.text or ""
+    end = len(text)
+    for message in reversed(prompt.messages[index:]):
+        own = text_of(message).strip()
+        opening = re.search(r"\w[\w ]{0,60}", own)  # for a template that escapes it
+        for sought in (own, opening[0] if opening else ""):
+            if sought and (found := text.rfind(sought, 0, end)) >= 0:
+                end = found
+                break
+    return len(
+        prompt.tokens if end == len(text) else prompt.server.tokenize(text[:end], first=True)
+    )
+
+
+def _parts(prompt: Prompt) -> tuple[list[str], list[str]]:
+    tools = [json.dumps(tool, sort_keys=True) for tool in prompt.body.get("tools") or ()]
+    return tools, [*map(essence, prompt.messages)]
+
+
+def _alike(a: str, b: str) -> int:
+    """What two texts share at their beginnings and ends."""
+    start = common(a, b)
+    return start + common(a[start:][::-1], b[start:][::-1])
