@@ -1,7 +1,7 @@
 """A llama-server whose chat replies are scripted, since no test model can choose a tool.
 
 It stands in front of a real one, which renders each prompt and computes it and the reply, so that
-the token counts and the cache are real. POST /puppet queues replies, and GET lists requests.
+the token counts and the cache are real.
 """
 
 import contextlib
@@ -18,6 +18,9 @@ import httpx
 from eke.engine.probe import free_port
 from eke.engine.prompts import CHAT, Prompt
 from eke.prompting.templates import generated
+
+# POST queues replies, and GET lists the requests. The gateway takes no slot for such a name.
+ROUTE = "/puppet/props"
 
 
 def install(engine, folder):
@@ -75,7 +78,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         data = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         script, seen, real = self.server.script, self.server.seen, self.server.real
-        if self.path == "/puppet":
+        if self.path == ROUTE:
             script += json.loads(data or "[]")
             return self.answer(200, json.dumps(seen).encode())
         if self.path in CHAT:

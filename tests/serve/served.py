@@ -12,6 +12,8 @@ import time
 import httpx
 import psutil
 
+from tests.serve.puppet import ROUTE
+
 _WORDS = "river stone lamp north seven quiet market winter copper garden letter engine"
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
 ENDLESS = {"prompt": "Once", "stream": True, "ignore_eos": True, "n_predict": 4000}
@@ -78,11 +80,11 @@ class Served:
 
     def script(self, *replies):
         """For a puppet."""
-        self.http.post("/puppet", json=replies).raise_for_status()
+        self.http.post(ROUTE, json=replies).raise_for_status()
 
     def seen(self):
         """The chat requests that reached a puppet."""
-        return self.http.get("/puppet").json()
+        return self.http.get(ROUTE).json()
 
     def status(self):
         return self.http.get("/eke/status").json()

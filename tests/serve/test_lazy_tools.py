@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from tests.lazytools.home import ASKED, TOOLS, called, calling, direct, find, result, run
+from tests.prompting.thinker import thinker
 from tests.serve.served import reused, until
 
 PORTO = ("get_weather", {"location": "Porto"})
@@ -26,8 +27,8 @@ def streamed(server, messages, **more):
             return stream.get_final_completion().model_dump(exclude_none=True), chunks
 
 
-def test_a_conversation_goes_on_from_the_cache_after_a_restart(serve, puppet):
-    words = "--lazy-tools", "-c", 8192, "--no-profile"
+def test_a_conversation_goes_on_from_the_cache_after_a_restart(serve, puppet, tmp_path):
+    words = "--lazy-tools", "--", *thinker(tmp_path, "forgetful")
     server = serve(*words, engine=puppet)
     server.script(*SCRIPT)
     whole = server.chat(ASKED, tools=TOOLS)
@@ -61,9 +62,7 @@ def test_a_conversation_goes_on_from_the_cache_after_a_restart(serve, puppet):
         {"role": "assistant"} | SCRIPT[-1],
         *map(result, TWO),
     ]
-    assert (reply["timings"]["prompt_n"] < 30, server.last()["source"]) == (True, "disk"), reply[
-        "timings"
-    ]
+    assert (reused(reply) > 0.99, server.last()["source"]) == (True, "disk")
     assert server.status()["misses"] == []
 
 

@@ -31,7 +31,8 @@ _FURTHER = (
         r"{{- '<|channel>thought\\n<channel|>' -}}\n",
     ),
     (  # gpt-oss keeps none before an answer
-        r'{{- "(<\|start\|>assistant<\|channel\|>)final<\|message\|>" \+ message\.content \+ "<\|end',
+        r'{{- "(<\|start\|>assistant<\|channel\|>)final<\|message\|>"'
+        r' \+ message\.content \+ "<\|end',
         r'{%- if message.thinking %}{{- "\1analysis<|message|>" + message.thinking + "<|end|>" }}'
         r"{%- endif %}\g<0>",
     ),

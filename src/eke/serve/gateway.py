@@ -3,10 +3,9 @@
 import asyncio
 import contextlib
 import json
-import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import aiohttp
 from aiohttp import web
@@ -15,6 +14,7 @@ from eke.engine import prompts
 from eke.errors import BadInput, EngineError
 from eke.lazytools import Toolbox
 from eke.serve import guard
+from eke.serve.chores import Chores, to_its_end
 from eke.serve.job import Job
 from eke.serve.keeper import Keeper, Prepared
 from eke.serve.life import Life
@@ -25,28 +25,10 @@ from eke.serve.rounds import Rounds
 from eke.serve.slots import Slots
 from eke.serve.supervisor import Supervisor, Unavailable
 
-T = TypeVar("T")
-
 # The last part of each POST route that uses no slot. Any other may.
 _SLOTLESS = {"tokenize", "detokenize", "apply-template", "input_tokens", "count_tokens", "props"}
 _SLOTLESS |= {"control", "lookup", "tools", "cors-proxy"}
 _OTHERS = 64  # such requests at once
-_IDLE = 1  # seconds before a slot that can wait is saved
-
-
-async def to_its_end(work: Callable[[Callable[[], bool]], T]) -> T:
-    """Runs it in a thread. A cancellation asks it to stop, and waits: it is using a slot."""
-    stop = threading.Event()
-    task = asyncio.ensure_future(asyncio.to_thread(work, stop.is_set))
-    try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        stop.set()
-        while not task.done():
-            with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.wait([task])
-        task.exception()
-        raise
 
 
 class Gateway:
@@ -58,7 +40,7 @@ class Gateway:
         self.toolbox = Toolbox(self.options.pinned_tools) if self.options.lazy_tools else None
         self._admitted = {True: 0, False: 0}  # by whether they use a slot
         self._handlers: set[asyncio.Task[Any]] = set()
-        self._chores: set[asyncio.Task[None]] = set()
+        self._chores = Chores(self.slots)
         self._stopping = False
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -142,13 +124,12 @@ class Gateway:
 
     async def _with_slots(self, job: Job, socket: bool) -> web.StreamResponse:
         taken: list[int] = []
-        sources: list[str] = []
 
         async def attempt(life: Life) -> None:
             job.record.attempts += 1
-            await self._round(life, job, taken, socket, sources)
+            await self._round(life, job, taken, socket)
             while job.next_round():
-                await self._round(life, job, taken, socket, sources)
+                await self._round(life, job, taken, socket)
 
         try:
             alone = job.pinned or not self.options.cache_bytes
@@ -158,11 +139,10 @@ class Gateway:
         finally:
             job.record.seconds = time.monotonic() - job.arrived
             self.stats.finished(job.record)
-            self._give_back(taken, adapters=job.record.route.endswith("lora-adapters"))
+            life = None if self._stopping else self.supervisor.running
+            self._chores.give_back(life, taken, job.record.route.endswith("lora-adapters"))
 
-    async def _round(
-        self, life: Life, job: Job, taken: list[int], socket: bool, sources: list[str]
-    ) -> None:
+    async def _round(self, life: Life, job: Job, taken: list[int], socket: bool) -> None:
         relay, data, prepared = job.relay, job.data, Prepared()
         if life.keeper:
             prepared = await self._prepare(life.keeper, job, taken)
@@ -178,14 +158,16 @@ class Gateway:
                 await relay.carry(life, data, prepared.prefill)
         finally:
             if relay.complete:
-                sources.append(prepared.source)
+                job.source = job.source or prepared.source
                 if not relay.rounds or relay.rounds.done:
-                    job.count(sources[0])
+                    job.count(job.source)
                 self._learn(life, job, taken[0], prepared)
-                if job.prompt and relay.timings and not fell_back:
-                    self.misses.look(
-                        life, taken[0], job.prompt, len(data), relay.timings, relay.thought
-                    )
+            if job.prompt and relay.complete and relay.timings and not fell_back:
+                self.misses.look(
+                    life, taken[0], job.prompt, len(data), relay.timings, relay.thought
+                )
+            elif relay.status < 400:
+                self.misses.disturbed(taken)
 
     def _pick(self, job: Job, free: Sequence[int]) -> int:
         """The slot whose conversation it goes on with, else the least recently used."""
@@ -214,43 +196,6 @@ class Gateway:
             if life.keeper and job.prompt:
                 life.keeper.answered(slot, job.prompt, prepared, timings)
 
-    def _give_back(self, taken: list[int], adapters: bool) -> None:
-        """Saving comes after the reply, so that it delays no first token of this conversation."""
-        life = self.supervisor.running
-        keeper = life.keeper if life and taken and not self._stopping else None
-        due = keeper and keeper.due(taken[0])
-        if not (keeper and (adapters or due == "now")):
-            self.slots.give_back(taken)
-        if life and keeper and (adapters or due):
-            chore = asyncio.create_task(
-                self._chore(life, keeper, taken, adapters, due == "when idle")
-            )
-            self._chores.add(chore)
-            chore.add_done_callback(self._chores.discard)
-
-    async def _chore(
-        self, life: Life, keeper: Keeper, taken: list[int], adapters: bool, waits: bool
-    ) -> None:
-        if waits:
-            held = keeper.held[taken[0]]
-            await asyncio.sleep(_IDLE)
-            if keeper.held[taken[0]] is not held or not self.slots.take_if_idle(taken[0]):
-                return
-        try:
-            await self._on_engine(
-                life, keeper.start_over if adapters else lambda: keeper.save(taken[0])
-            )
-        finally:
-            self.slots.give_back(taken)
-
-    async def _on_engine(self, life: Life, work: Callable[[], object]) -> None:
-        def guarded(_: object) -> None:
-            if not life.process.ended():
-                work()
-
-        with life.working_on(lambda: {"route": "a snapshot"}), contextlib.suppress(EngineError):
-            await to_its_end(guarded)
-
     async def stop(self, grace: float) -> None:
         """Lets requests finish for `grace` seconds, ends the rest with an error, and saves."""
         self._stopping = True
@@ -262,7 +207,4 @@ class Gateway:
             await asyncio.wait(handlers, timeout=60)
         await self.slots.take(None)
         await self.misses.settled()
-        for chore in self._chores:
-            chore.cancel()
-        if (life := self.supervisor.running) and (keeper := life.keeper):
-            await self._on_engine(life, keeper.save_all)
+        await self._chores.finish(self.supervisor.running)

@@ -18,7 +18,7 @@ class Job:
     def __init__(self, request: web.BaseRequest, data: bytes, relay: Relay, arrived: float) -> None:
         self.data, self.relay, self.arrived = data, relay, arrived
         self.record, self.body = Record(now(), request.path[:80], len(data)), None
-        self.streams = False
+        self.streams, self.source = False, ""  # of the cache in its first round
         with contextlib.suppress(ValueError, RecursionError, AttributeError):
             if (known := request.path in prompts.CHAT + prompts.TEXT) or relay.outlet.interval:
                 body = json.loads(data)

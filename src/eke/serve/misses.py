@@ -6,6 +6,7 @@ That happens after the reply, and asks the engine nothing when the cache has ser
 import asyncio
 import contextlib
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,6 +63,11 @@ class Misses:
         self._waiting.append((life, turn, now()))
         if not busy:
             self._working = asyncio.create_task(self._work())
+
+    def disturbed(self, slots: Sequence[int]) -> None:
+        """By a request that is not one to explain, or that was not answered."""
+        for slot in slots:
+            self._in_slot.pop(slot, None)
 
     async def settled(self) -> None:
         if self._working:
@@ -136,9 +142,9 @@ def _evicted(life: Life, earlier: Turn, turn: Turn) -> Divergence:
     if turn.life != earlier.life:
         what = "The engine restarted"
     elif turn.follows is earlier.prompt:
-        what = "The slot was cleared or used for something else"
+        what = "The slot was cleared, or the engine slept"
     else:
-        what = "Another conversation took the slot"
+        what = f"Another {'conversation' if turn.follows else 'request'} took the slot"
     disk = "no snapshot on disk had the rest" if life.keeper else "the cache on disk is off"
     advice = "Raise --cache-size, or -np." if life.keeper else "Give --cache-size, or raise -np."
     return Divergence("eviction", turn.cached, f"{what}, and {disk}.", advice)
