@@ -17,7 +17,7 @@ from eke.model.sample import sample_model
 from eke.model.twin import write_twin
 from eke.prompting import Renderer, check_template, scripts
 from eke.prompting.report import examine_prompt
-from scripts.native_engine import native_engine
+from scripts.native_engine import native_engine, published_template
 from tests.lazytools.home import ASKED, TOOLS, calling, find, labelled, run
 from tests.serve import bot, puppet
 from tests.serve.served import Served, user
@@ -54,22 +54,21 @@ def head(*cells):
     print("|---" + "|---:" * (len(cells) - 1) + "|")
 
 
-def published(engine, name):
-    path = engine.path.parents[1] / "source" / "models" / "templates" / f"{name}.jinja"
-    return "--chat-template-file", str(path)
+def published(name):
+    return "--chat-template-file", str(published_template(name))
 
 
 def tokens(engine, dense, staged):
     head("template", "60 tools", "with `--lazy-tools`")
     for name in ("Qwen-Qwen3-0.6B", "Qwen3.5-4B", "google-gemma-4-31B-it", "Qwen3-Coder"):
-        words = published(engine, name)
+        words = published(name)
         bare, whole = (
             examine_prompt(engine, {"messages": ASKED, "tools": tools}, dense.path, words=words)
             for tools in ([], TOOLS)
         )
         row(name, *(f"{n - bare.parts.tokens:,}" for n in (whole.parts.tokens, whole.lazy_tokens)))
     head("lookup", "prompt tokens once it is answered, above the first prompt's")
-    words = "--lazy-tools", "-c", 8192, "--", *published(engine, "Qwen-Qwen3-0.6B")
+    words = "--lazy-tools", "-c", 8192, "--", *published("Qwen-Qwen3-0.6B")
     with Served(staged, dense.path, *words) as server:
         sizes, last = [], calling(run("get_weather", location="Porto"))
         for lookup in ([], [find("get_weather")], [find(query="weather forecast")]):
@@ -95,7 +94,7 @@ def recall():
 
 
 def report_on(engine, model, name):
-    with Renderer(engine, model, published(engine, name)) as renderer:
+    with Renderer(engine, model, published(name)) as renderer:
         return check_template(renderer)
 
 
@@ -118,7 +117,7 @@ def hits(engine, twins, staged):
         remedy = report_on(engine, twins["dense"], name).remedy
         for kind, model in twins.items():
             cells = []
-            for words in (published(engine, name), remedy.words(model)):
+            for words in (published(name), remedy.words(model)):
                 with tempfile.TemporaryDirectory() as home:
                     before, os.environ["EKE_HOME"] = os.environ["EKE_HOME"], home
                     with Served(staged, model.path, "-c", 16384, "--", *words) as server:

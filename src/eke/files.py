@@ -12,10 +12,15 @@ import platformdirs
 from eke.errors import BadInput
 
 
-def data_dir(*parts: str) -> Path:
-    """A folder under $EKE_HOME, or under the platform's data folder; created if it is missing."""
+def data_path(*parts: str) -> Path:
+    """A place under $EKE_HOME, or under the platform's data folder."""
     home = os.environ.get("EKE_HOME") or platformdirs.user_data_dir("eke", appauthor=False)
-    folder = Path(home).expanduser().absolute().joinpath(*parts)
+    return Path(home).expanduser().absolute().joinpath(*parts)
+
+
+def data_dir(*parts: str) -> Path:
+    """A folder there, created if it is missing."""
+    folder = data_path(*parts)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -10,6 +10,7 @@ class Finding:
     severity: Literal["error", "warning", "info"]
     evidence: str
     advice: str
+    cost: str = ""  # what it is likely to take from the user, where eke can say
 
     def __str__(self) -> str:
         return f"{self.evidence} {self.advice}".strip()

@@ -9,6 +9,7 @@ import pytest
 
 from eke.lazytools import Catalogue, HiddenTurns, Toolbox
 from eke.lazytools.ranking import rank
+from eke.lazytools.validation import faults
 from tests.lazytools.home import ASKED, TOOLS, called, calling, direct, find, labelled, result, run
 
 PORTO = ("get_weather", {"location": "Porto"})
@@ -130,11 +131,37 @@ def test_a_lost_record_leaves_the_call_as_the_model_would_make_it(home, eke, dam
     assert body["messages"] == [*ASKED, reply | {"tool_calls": [call]}, result(call)]
 
 
+def test_twin_conversations_keep_their_own():
+    def history(user, *replies):
+        start = [{"role": "system", "content": user}, ASKED[1]]
+        return [*start, play(*replies, messages=start)[0], NEXT]
+
+    talks = {u: history(u, calling(find(u)), calling(weather())) for u in ("Ann", "Bob")}
+    talks |= {"Cy": history("Cy", {"content": "No."})}
+    talks |= {"Di": history("Di", calling(find("Di")), {"content": "No."})}
+    for user, talk in talks.items():
+        shown = json.dumps(play({"content": "x"}, messages=talk)[1][0]["messages"][1:])
+        assert [other for other in talks if other in shown] == [user] * (user != "Cy")
+
+
+def test_schemas_are_read_as_their_authors_mean_them():
+    properties = {
+        "heat": {"type": "number", "multipleOf": 0.1},
+        "room": {"type": "string", "nullable": True},
+        "code": {"pattern": "^a"},
+        "note": {"pattern": r"^(\w+\s?|\w\w)*$"},
+    }
+    schema = {"properties": properties}
+    assert not faults({"heat": 20.7, "room": None, "code": "ab"}, schema)
+    assert len(faults({"heat": 20.75, "room": 3, "code": "b"}, schema)) == 3
+    assert len(faults({"note": "Remember to water the plants " * 9 + "!"}, schema)) <= 1
+
+
 def test_a_record_of_version_1_opens(tmp_path):
     before = [{"role": "assistant", "content": "?"}]
     record = {"before": before, "reply": {"role": "assistant", "content": "No."}, "answers": []}
     stored = json.dumps({"version": 1, **record, "shown": "No."})
-    (tmp_path / "16556de15b95d0c386ddc6192e1efd46ccb9e168.json").write_text(stored)
+    (tmp_path / "5e02a1a27e7884e1d3f972ae7c20678bab43c128.json").write_text(stored)
     history = [*ASKED, record["reply"]]
     assert HiddenTurns(tmp_path).put_back(history, Catalogue.of(TOOLS))[2:3] == before
 
@@ -212,6 +239,7 @@ def test_a_call_that_the_token_limit_cut_is_not_passed_on():
     cut = run("set_timer")
     cut["function"]["arguments"] = '{"name": "set_ti'
     assert called(play(calling(weather(), cut, cut=True))[0]) == [PORTO]
+    assert called(play(calling(weather(), cut=True))[0]) == [PORTO]
 
 
 def test_pins_and_defer_loading():
@@ -231,6 +259,7 @@ def test_pins_and_defer_loading():
         {"tools": [*TOOLS, TOOLS[0]]},
         {"tools": [*TOOLS, {"type": "web_search"}]},
         {"tools": "all"},
+        {"n": 2},
         {"messages": ["Hi"]},
         {"messages": [*ASKED, {"role": "assistant", "content": "Well,"}]},
         {"tool_choice": tool("absent")},

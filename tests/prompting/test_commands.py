@@ -8,6 +8,7 @@ from eke.engine import Server
 from eke.engine.prompts import CHAT, Prompt
 from eke.prompting import Renderer, check_template, scripts
 from eke.settings import Settings
+from scripts.native_engine import published_template
 from tests.lazytools.home import ASKED, TOOLS
 from tests.prompting.thinker import thinker
 
@@ -94,7 +95,7 @@ def test_an_option_comes_before_a_correction_and_none_is_made_up(build, name, ti
 @pytest.mark.native
 @pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "Qwen3.5-4B", "google-gemma-4-31B-it"])
 def test_published_templates_are_mended(build, tiny, name):
-    path = build("new").path.parents[1] / "source" / "models" / "templates" / f"{name}.jinja"
+    path = published_template(name)
     with Renderer(build("new"), tiny, ["--chat-template-file", str(path)]) as renderer:
         report = check_template(renderer)
     assert [bool(run.breaks) for run in (*report.runs, *report.remedy.runs)] == [True] * 4 + [

@@ -7,7 +7,7 @@ import pytest
 
 from tests.lazytools.home import ASKED, TOOLS, called, calling, direct, find, result, run
 from tests.prompting.thinker import thinker
-from tests.serve.served import reused, until
+from tests.serve.served import reused, until, user
 
 PORTO = ("get_weather", {"location": "Porto"})
 CHAT = "/v1/chat/completions"
@@ -72,6 +72,15 @@ def test_falling_back_refusals_and_a_client_that_leaves(serve, puppet):
     joined, _ = streamed(server, ASKED, tools=tools)
     assert (joined["choices"][0]["finish_reason"], server.seen()[-1]["tools"]) == ("stop", tools)
     assert server.last()["fell_back"]
+    assert server.status()["misses"][-1]["cause"] == "full-list"
+
+    for number, choice in enumerate(("auto", tools[0])):
+        call = run("read_file", path="x")
+        server.script(*[calling(find("read_file"))] * (choice == "auto"), calling(call), {})
+        talk = [ASKED[0], user(number)]
+        talk.append(server.chat(talk, tools=tools, tool_choice=choice)["choices"][0]["message"])
+        server.chat([*talk, result(call)], tools=tools)
+    assert len(server.status()["misses"]) == 1
     assert "3 rounds of invalid calls, so it gets the full list" in server.said
 
     server.script(*[calling(find("x")), {"status": 400}] * 2)

@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from eke.prompting import scripts
+from eke.prompting.times import is_time
 from tests.browser import chromium
 from tests.lazytools.home import TOOLS
 from tests.prompting.thinker import thinker
@@ -40,7 +41,9 @@ def test_what_a_client_changes(serve, engine, twin, preset, home):
     assert not missed(server, talk[:2], tools=tools)
     assert not missed(server, talk, tools=tools)
     assert not missed(server, talk, tools=tools)
-    assert not missed(server, [talk[0], user(3, 150)], tools=tools)
+    for city in ("Paris", "Rome"):
+        question = {"role": "user", "content": f"Tell me of {city}. {text(3, 40)}"}
+        assert not missed(server, [talk[0], question], tools=tools)
 
     talk = [system(f"Now: 2031-04-05 09:16. {rules}"), *talk[1:], assistant("No."), user(4, 99)]
     miss = missed(server, talk, tools=tools)
@@ -62,6 +65,12 @@ def test_what_a_client_changes(serve, engine, twin, preset, home):
         ("changed-tools", "3 before, 2 now", talk, (1, 2)),
         ("edited-history", "messages[1], at character 0", edited(1, text(5, 150)), (0, 1, 2)),
         ("edited-history", "removed, from messages[1]", [talk[0], *talk[3:]], (0, 1, 2)),
+        (
+            "edited-history",
+            "inserted as messages[3]",
+            [*talk[:3], system("Psst."), *talk[3:]],
+            (0, 1, 2),
+        ),
         ("changed-system-prompt", "messages[0]", edited(0, f"Be brief. {rules}"), (0, 1, 2)),
     ]:
         server.chat(talk, tools=tools, max_tokens=1)
@@ -76,6 +85,26 @@ def test_what_a_client_changes(serve, engine, twin, preset, home):
     assert "Cache miss (timestamp) from token 21" in logs["gateway.log"]
     assert json.loads(logs["misses.jsonl"].splitlines()[0])["version"] == 1
     assert not [name for name, log in logs.items() if "09:16." in log or rules[:30] in log]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "time"),
+    [
+        ("Sat Dec 26 11:17", "Sun Dec 27 11:17", True),
+        ("12/26/26", "12/27/26", True),
+        ("3 PM", "4 PM", True),
+        ("26 December", "27 December", True),
+        ("20261226T101500Z", "20261226T101501Z", True),
+        ("2026年12月26日", "2026年12月27日", True),
+        ("time: 1798280000", "time: 1798280009", True),
+        ("Hi", "Hi [09:15]", True),
+        ("market 5 GB", "market 6 GB", False),
+        ("order 1234567890", "order 1234567891", False),
+        ("At 9:15 be kind", "At 9:15 be brief", False),
+    ],
+)
+def test_what_counts_as_a_time(old, new, time):
+    assert is_time(f"Note. {old}", f"Note. {new}") == time
 
 
 def test_what_the_server_loses(serve):

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
@@ -11,20 +12,24 @@ if TYPE_CHECKING:
     from rich.progress import Progress as Bar
     from rich.progress import TaskID
 
+_REMIND = 60  # seconds
+
 
 class LiveProgress(Progress):
-    """A bar on a terminal; elsewhere, a line for each new activity."""
+    """A bar on a terminal; elsewhere, a line for each new activity, and one a minute."""
 
     def __init__(self) -> None:
         self._bar = _terminal_bar() if sys.stderr.isatty() else None
         self._task: TaskID | None = None
-        self._text = ""
+        self._text, self._said_at = "", 0.0
 
     def doing(self, text: str, fraction: float | None = None) -> None:
         changed, self._text = text != self._text, text
         if self._bar is None:
-            if changed:
-                self.note(f"{text}...")
+            late = fraction is not None and time.monotonic() - self._said_at > _REMIND
+            if changed or late:
+                self._said_at = time.monotonic()
+                self.note(f"{text}..." if changed else f"{text}: {fraction:.0%}...")
             return
         if changed and self._task is not None:
             self._bar.remove_task(self._task)

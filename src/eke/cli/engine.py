@@ -1,17 +1,20 @@
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from eke.cli.display import LiveProgress, print_json
 from eke.cli.options import HEAD_SPLIT_HELP, EngineOption, HeadSplit, JsonOption, switch
-from eke.errors import EkeError, EngineError
+from eke.errors import BadInput, EkeError, EngineError
 from eke.hardware import Machine, detect_machine
 from eke.progress import Progress
 from eke.settings import Settings
 
-app = typer.Typer(help="List and install llama.cpp builds, and lend them eke's kernel.")
+if TYPE_CHECKING:
+    from eke.engine.build import Recipe
+
+app = typer.Typer(help="List, install and build llama.cpp, and lend it eke's kernel.")
 
 
 @app.command("list")
@@ -47,6 +50,86 @@ def install(
     if entry["error"]:
         raise EngineError(entry["error"])
     _show([entry], as_json)
+
+
+@app.command()
+def build(
+    invocation: typer.Context,
+    source: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR|ARCHIVE", help="llama.cpp's source. Default: its repository, by git."
+        ),
+    ] = None,
+    ref: Annotated[
+        str | None,
+        typer.Option(metavar="TAG", help="A tag, branch or commit. Default: the latest."),
+    ] = None,
+    backend: Annotated[
+        Literal["auto", "cpu", "cuda", "vulkan", "hip", "metal"],
+        typer.Option(help="What to build for, beside the CPU."),
+    ] = "auto",
+    force_mmq: Annotated[
+        bool,
+        typer.Option("--force-mmq", help="Also build a variant with MMQ forced, for eke tune."),
+    ] = False,
+    jobs: Annotated[
+        int | None,
+        typer.Option("--jobs", "-j", help="Compilers at once. Default: by cores and free RAM."),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check what is needed, and show the commands.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Build llama.cpp for this CPU and card, and make it eke's engine.
+
+    Words after -- go to CMake. A build that was stopped goes on where it was.
+    """
+    from eke.engine import list_engines
+    from eke.engine.build import Source, build_engine, make_recipe
+
+    machine = detect_machine()
+    recipe = make_recipe(
+        machine,
+        Source.of(source, ref),
+        backend=backend,
+        force_mmq=force_mmq,
+        jobs=jobs,
+        cmake_words=invocation.obj or (),
+    )
+    if dry_run:
+        _show_recipe(recipe, as_json)
+        raise typer.Exit(1 if recipe.missing else 0)
+    with LiveProgress() as progress:
+        for note in () if recipe.missing else recipe.notes:
+            progress.note(note)
+        folders = build_engine(recipe, machine, progress)
+        default = list_engines()[0]
+        entries = [_describe(folder, folder == default, machine, progress) for folder in folders]
+        if default != folders[0]:
+            progress.note(f"The llama-server on PATH comes first. Give --engine {folders[0]}")
+    _show(entries, as_json)
+
+
+def _show_recipe(recipe: "Recipe", as_json: bool) -> None:
+    from eke.engine import Command
+
+    if as_json:
+        needs = [asdict(need) | {"fix": "" if need.found else need.fix} for need in recipe.needs]
+        facts = {"source": str(recipe.source), "backend": recipe.backend, "notes": recipe.notes}
+        print_json({"version": 1, **facts, "needs": needs, "commands": recipe.commands()})
+        return
+    print(f"A {recipe.backend} build of {recipe.source}", *recipe.notes, sep="\n")
+    for need in recipe.needs:
+        print(f"  {need.name}: {need.found or 'missing. ' + need.fix}")
+    print("", *(Command(tuple(argv), {}).shell() for argv in recipe.commands()), sep="\n")
+
+
+@app.callback()
+def _only_build_passes_words_on(invocation: typer.Context) -> None:
+    if invocation.obj and (name := invocation.invoked_subcommand) != "build":
+        raise BadInput(f"eke engine {name} passes no words on. Drop those after --.")
 
 
 @app.command()

@@ -34,7 +34,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_PASS_WORDS_ON = ("plan", "tune", "serve", "prompt", "template", "sweep")
+_PASS_WORDS_ON = ("plan", "tune", "serve", "prompt", "template", "sweep", "engine")
 _RESULTS = (history.history, compare.compare, report.report, export.export)
 for command in (
     plan.plan,

@@ -6,6 +6,7 @@ import typer
 
 from eke.cli.display import LiveProgress, aligned, print_json
 from eke.cli.options import EngineOption, JsonOption, ModelArgument
+from eke.errors import BadInput
 
 if TYPE_CHECKING:
     from eke.prompting.templates import Run, TemplateReport
@@ -36,6 +37,8 @@ def template(
     from eke.model.locate import open_headers
     from eke.prompting import Renderer, check_template
 
+    if output and any(Path(word).resolve() == output.resolve() for word in invocation.obj or ()):
+        raise BadInput(f"{output} is the template to check. Give -o another file.")
     with LiveProgress() as progress:
         opened = open_headers(model, progress)
         chosen = open_engine(engine, progress=progress)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from eke.model import Model
 
 QUICK_BUDGET, _QUICK_TURN = 300, {"depth": 2048, "prompt": 256, "generate": 64}
+_WEAK_BUILD = ("engine-lacks-instructions", "engine-lacks-gpu", "debug-build")
 
 
 Models = Annotated[
@@ -111,6 +112,7 @@ def tune(
     far.
     """
     from eke.engine import open_engine
+    from eke.engine.install import variants_of
     from eke.hardware import detect_machine
     from eke.hardware.sizes import MIB, parse_size
     from eke.measure.cases import read_checks, read_prompts
@@ -135,7 +137,8 @@ def tune(
         workload, machine = _workload(kind, sizes, quick, model, settings), detect_machine()
         small = [open_model(source, progress) for source in drafts or ()]
         engine = open_engine(engines[0] if engines else None, machine, progress)
-        rivals = [open_engine(path, machine, progress) for path in (engines or [])[1:]]
+        others_to_try = engines[1:] if engines else variants_of(engine.path)
+        rivals = [open_engine(path, machine, progress) for path in others_to_try]
         try:
             result = search(
                 engine,
@@ -211,3 +214,7 @@ def print_result(result: Mapping[str, Any]) -> None:
     saved = "Saved as this model's profile. " if result.get("saved", True) else ""
     print(f"{saved}eke report {result['run']} makes a page of this. To serve it:\n")
     print(Command(result["command"], result["env"]).shell())
+    if any(finding["id"] in _WEAK_BUILD for finding in result["findings"]):
+        print(
+            "\n# This llama.cpp does not use the whole machine. For one that does: eke engine build"
+        )

@@ -1,10 +1,11 @@
 """How a build spends memory, where builds differ."""
 
-import mmap
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from eke.engine.binaries import holds
 
 
 @dataclass(frozen=True)
@@ -59,12 +60,4 @@ def lacks_architecture(files: Sequence[Path], name: str) -> bool:
 
 def _mentioned(files: Sequence[Path], text: str) -> bool:
     ours = sorted((p for p in files if "llama" in p.name), key=lambda p: len(p.name.split(".")[0]))
-    return any(_holds(path, text.encode()) for path in ours)  # libllama first
-
-
-def _holds(path: Path, text: bytes) -> bool:
-    try:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return data.find(text) >= 0
-    except (OSError, ValueError):  # unreadable, or empty
-        return False
+    return any(holds(path, text.encode()) for path in ours)  # libllama first

@@ -1,5 +1,6 @@
 """Installs conda-forge's llama.cpp, without conda."""
 
+import contextlib
 import json
 import re
 import shutil
@@ -18,13 +19,25 @@ if TYPE_CHECKING:
     from rattler import RepoDataRecord
 
 _CHANNELS = ["conda-forge"]
-_RECEIPT = "eke-engine.json"  # written last, so a prefix without one is unfinished
+RECEIPT = "eke-engine.json"  # written last, so a prefix without one is unfinished
 
 
 def installed_engines() -> list[Path]:
-    """The finished prefixes, the last installed first."""
-    receipts = data_dir("engines").glob(f"*/{_RECEIPT}")
-    return [r.parent for r in sorted(receipts, key=lambda r: r.stat().st_mtime_ns, reverse=True)]
+    """The finished prefixes, the last installed first. Variants come after all others."""
+    receipts = data_dir("engines").glob(f"*/{RECEIPT}")
+    ordered = sorted(receipts, key=lambda r: (bool(_variant_of(r)), -r.stat().st_mtime_ns))
+    return [receipt.parent for receipt in ordered]
+
+
+def variants_of(folder: Path) -> list[Path]:
+    """The prefixes that were built to be compared with the engine in this folder."""
+    return [p for p in installed_engines() if _variant_of(p / RECEIPT) == folder.parent.name]
+
+
+def _variant_of(receipt: Path) -> str | None:
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        return str(json.loads(receipt.read_bytes())["variant_of"])
+    return None
 
 
 def install_engine(
@@ -63,7 +76,7 @@ class _Installer:
         if self.gpus and not records:
             cards = " and ".join(gpu.name for gpu in self.gpus)
             evidence = f"No CUDA build on conda-forge runs on {cards} with this driver."
-            advice = "eke installs the CPU build; for the card, give a build with --engine."
+            advice = "eke installs the CPU build; eke engine build makes one for the card."
             self.progress.found(Finding("no-cuda-build", "warning", evidence, advice))
         records = records or await self.solve(f"{self.spec} cpu*")
         if not records:
@@ -73,10 +86,10 @@ class _Installer:
             )
         engine = next(record for record in records if record.name.normalized == "llama.cpp")
         prefix = data_dir("engines") / f"llama.cpp-{engine.version}-{engine.build}"
-        if not (prefix / _RECEIPT).exists():
+        if not (prefix / RECEIPT).exists():
             shutil.rmtree(prefix, ignore_errors=True)
         await self.unpack(records, prefix, f"Installing {prefix.name}")
-        with replacing(prefix / _RECEIPT) as partial:
+        with replacing(prefix / RECEIPT) as partial:
             partial.write_text(json.dumps({"version": 1, "package": engine.file_name}))
         return prefix
 

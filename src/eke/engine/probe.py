@@ -68,7 +68,8 @@ class Engine:
                 "engine-lacks-instructions",
                 "warning",
                 f"This llama.cpp was built without {', '.join(missing)}, which this CPU has.",
-                "An official release or a native build should be faster: give it with --engine.",
+                "eke engine build makes a native one.",
+                "Every product on the CPU is slower, often several times.",
             )
         ]
 

@@ -3,15 +3,19 @@
 import contextlib
 import platform
 import re
-import subprocess
 import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from eke.hardware.commands import output
 from eke.hardware.memory import groups
 
 _GPU_FAULTS = r"NVRM: Xid|amdgpu.*(timeout|fault|reset)|GPU HANG"
 _MOST_LINES = 20
+
+
+def _output(argv: list[str]) -> str:
+    return output(argv, seconds=3)
 
 
 class Witness:
@@ -72,10 +76,3 @@ class Witness:
             reports = (Path.home() / "Library/Logs/DiagnosticReports").glob(f"{self.program}*")
             return [f"crash report: {path}" for path in reports if path.stat().st_mtime >= started]
         return []
-
-
-def _output(argv: list[str]) -> str:
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        done = subprocess.run(argv, capture_output=True, stdin=subprocess.DEVNULL, timeout=3)
-        return done.stdout.decode(errors="replace")
-    return ""

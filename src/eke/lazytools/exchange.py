@@ -43,8 +43,14 @@ class Exchange:
             return self._deliver(calls, None)
         reply: Document = {"role": "assistant", "content": text_of(message)}
         reply |= {key: message[key] for key in ("reasoning_content",) if message.get(key)}
-        if cut_short or self._choice == "none":  # a call that the limit cut off cannot be mended
-            calls = calls[:-1] if cut_short else []
+        if self._choice == "none":
+            calls = []
+        elif (
+            cut_short
+            and calls
+            and not isinstance(decoded(calls[-1]["function"].get("arguments") or "?"), dict)
+        ):
+            calls = calls[:-1]  # the limit cut it off
         meant = [self._catalogue.unwrapped(call) for call in calls]
         calls = [_tidy(call, i, self._history + self._hidden) for i, call in enumerate(calls)]
         reply |= {"tool_calls": calls} if calls else {}

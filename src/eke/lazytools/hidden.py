@@ -1,7 +1,8 @@
 """Keeps the turns that a client never saw, and puts them back into its later requests.
 
-A reply is recognised by the conversation up to it, leaving out system messages and what clients
-respell. Failing that, as when a client has trimmed its history, by its calls and the first's id.
+A reply is recognised by its calls and the first one's id, or without calls by the conversation up
+to it. Failing that, as when a client has new ids or a new system prompt, by that conversation without
+its system messages.
 """
 
 import contextlib
@@ -41,13 +42,11 @@ class HiddenTurns:
     def keep(self, messages: list[Document], record: Record | None) -> None:
         """`messages` end with the reply as its client gets it. None says that nothing is hidden."""
         with contextlib.suppress(OSError, EkeError):
-            for path in self._paths(_chain(messages)[-1], messages[-1]):
-                if record is None:
-                    path.unlink(missing_ok=True)
-                    continue
+            for path in self._paths(_chain(messages)[-1], messages[-1])[: 2 if record else 1]:
                 with replacing(path) as partial:
                     partial.chmod(0o600)
-                    partial.write_text(json.dumps({"version": VERSION, **asdict(record)}), "ascii")
+                    stored = {"version": VERSION, **(asdict(record) if record else {})}
+                    partial.write_text(json.dumps(stored), "ascii")
             if self._written % _TRIM_EVERY == 0:
                 self._trim()
             self._written += 1
@@ -71,15 +70,18 @@ class HiddenTurns:
         for path in (*self.folder.glob("*.json"), *self.folder.glob(".*.partial")):
             path.unlink(missing_ok=True)
 
-    def _paths(self, link: str, reply: Document) -> list[Path]:
-        calls = calls_of(reply)
-        by_call = [_digest(calls[0]["id"], _calls(reply))] if calls and calls[0].get("id") else []
-        return [self.folder / f"{key}.json" for key in (link, *by_call)]
+    def _paths(self, link: tuple[str, str], reply: Document) -> list[Path]:
+        """The exact one, and the loose one."""
+        calls, (exact, loose) = calls_of(reply), link
+        exact = _digest(calls[0].get("id"), _calls(reply)) if calls else _digest(exact)
+        return [self.folder / f"{key}.json" for key in (exact, loose)]
 
-    def _find(self, link: str, reply: Document) -> Record | None:
+    def _find(self, link: tuple[str, str], reply: Document) -> Record | None:
         for path in self._paths(link, reply):
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
                 if (stored := json.loads(path.read_bytes())).pop("version") == VERSION:
+                    if not stored:
+                        return None
                     record = Record(**stored)
                     fits = record.answers.count(None) == len(calls_of(reply))
                     if fits and len(record.answers) == len(calls_of(record.reply)):
@@ -119,12 +121,14 @@ def _restored(record: Record, seen: Document, results: list[Document]) -> list[D
     return [*before, reply, *ordered, *left]
 
 
-def _chain(messages: list[Document]) -> list[str]:
-    links, link = [], ""
+def _chain(messages: list[Document]) -> list[tuple[str, str]]:
+    """A digest of the conversation up to each message: with its system messages, and without."""
+    links, exact, loose = [], "", ""
     for message in messages:
-        if message.get("role") not in SYSTEM_ROLES:
-            link = _digest(link, message.get("role"), text_of(message).strip(), _calls(message))
-        links.append(link)
+        own = _digest(message.get("role"), text_of(message).strip(), _calls(message))
+        exact = _digest(exact, own)
+        loose = loose if message.get("role") in SYSTEM_ROLES else _digest(loose, own)
+        links.append((exact, loose))
     return links
 
 

@@ -23,6 +23,7 @@ class Toolbox:
             return None
         continues = messages[-1].get("role") == "assistant"  # no hidden turn can follow that
         allowed = read_choice(request.get("tool_choice"))[1] or ()
-        if continues or not all(name in catalogue.functions for name in allowed):
+        several = any(request.get(key) not in (None, 1) for key in ("n", "n_cmpl"))
+        if continues or several or not all(name in catalogue.functions for name in allowed):
             return None
         return Exchange(request, catalogue, self.store)

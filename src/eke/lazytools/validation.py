@@ -2,28 +2,56 @@
 
 import contextlib
 import itertools
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any
 
-from jsonschema import Draft202012Validator, validators
+import regex
+from jsonschema import Draft202012Validator, ValidationError, validators
 from referencing import Registry
 
 _MOST, _LONGEST = 4, 200
+_PATTERN_SECONDS = 0.2
 
 
 def faults(arguments: object, schema: object) -> list[str]:
-    """A schema that is itself faulty, or that refers to another document, objects to nothing."""
+    """A schema that is faulty or too slow, or that refers to another document, raises no more."""
     if not isinstance(arguments, dict):
         return ["the arguments must be a JSON object"]
     found = []
     with contextlib.suppress(Exception):  # what a faulty schema raises has no common base
         if isinstance(schema, dict):
-            kind = validators.validator_for(schema, Draft202012Validator)
+            plain: Any = validators.validator_for(schema, Draft202012Validator)
+            own = {"pattern": _pattern, "multipleOf": _multiple_of}
+            kind = validators.extend(plain, own)  # type: ignore[no-untyped-call]
             errors = kind(schema, registry=Registry()).iter_errors(arguments)  # fetches nothing
-            for error in itertools.islice(errors, _MOST):
+            for error in itertools.islice(filter(_counts, errors), _MOST):
                 place = ".".join(map(str, error.absolute_path))
                 found.append(f"{place}: " * bool(place) + _shortened(error.message))
     return found
 
 
+def _pattern(_: object, pattern: str, value: object, __: object) -> Iterator[ValidationError]:
+    """`re` would hold up the whole gateway for as long as it backtracks."""
+    if isinstance(value, str) and not regex.search(
+        pattern, value, timeout=_PATTERN_SECONDS, concurrent=True
+    ):
+        yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _multiple_of(_: object, step: float, value: object, __: object) -> Iterator[ValidationError]:
+    """In decimals, as they were written: 20.7 is a multiple of 0.1."""
+    if type(value) in (int, float) and Fraction(str(value)) % Fraction(str(step)):
+        yield ValidationError(f"{value} is not a multiple of {step}")
+
+
+def _counts(error: Any) -> bool:
+    """OpenAPI's `nullable` is not JSON Schema, but tools use it."""
+    nullable = isinstance(error.schema, dict) and error.schema.get("nullable") is True
+    return not (nullable and error.instance is None)
+
+
 def _shortened(message: str) -> str:
     """It begins with the value, which may be a whole file, and ends with the rule."""
+    message = regex.sub("^None ", "null ", message)
     return message if len(message) <= _LONGEST else f"{message[:40]} ... {message[-_LONGEST:]}"

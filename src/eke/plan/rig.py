@@ -213,4 +213,6 @@ def _unused_cards(engine: Engine | None, machine: Machine) -> list[Finding]:
     if not engine or engine.gpus or not machine.gpus:
         return []
     evidence = f"This llama.cpp does not see the {machine.gpus[0].name}, so the plan leaves it out."
-    return [Finding("engine-lacks-gpu", "warning", evidence, "Give a CUDA build with --engine.")]
+    return [
+        Finding("engine-lacks-gpu", "warning", evidence, "eke engine build makes one that does.")
+    ]

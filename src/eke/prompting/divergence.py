@@ -5,20 +5,12 @@ import json
 import re
 from dataclasses import dataclass
 
-from eke.chats import SYSTEM_ROLES, Document, calls_of, decoded, reasoning_of, text_of
+from eke.chats import Document, calls_of, decoded, reasoning_of, system_count, text_of
 from eke.engine.prompt_cache import common
 from eke.engine.prompts import SHAPING, Prompt
 from eke.engine.server import Refused
+from eke.prompting.times import is_time
 
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_TIME = re.compile(
-    r"\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[ap]m)?|\d{4}[-/.]\d\d?[-/.]\d\d?"
-    r"|\d\d?[-/.]\d\d?[-/.]\d{4}|\b1\d{9}(?:\d{3}|\.\d+)?\b"
-    r"|\b(?:mon|tues|wednes|thurs|fri|satur|sun)day"
-    rf"|\b\d\d?(?:st|nd|rd|th)? {_MONTH},? \d{{4}}"
-    rf"|\b{_MONTH} +\d\d?(?:st|nd|rd|th)?\b(?:,? \d{{4}})?",
-    re.IGNORECASE,
-)
 THINKING_MARK = re.compile(
     r"[<\[][/|\w:]*think(ing)?[|\w]*[>\]]|channel\|?>(analysis|thought)", re.I
 )
@@ -75,7 +67,7 @@ def _in_tools(old: list[Document], new: list[Document]) -> Found:
         what = "The keys of a tool" if before == now else "The tools"
         advice = "Have the client sort them, or serve with --lazy-tools."
         return "reordered-tools", f"{what} came in another order, from {place}.", advice
-    if len(old) == len(new) and _is_time("".join(before), "".join(now)):
+    if len(old) == len(new) and is_time("".join(before), "".join(now)):
         return "timestamp", f"A date or time changed in {place}.", "Move it to the last message."
     evidence = f"The tools changed, from {place}: {len(old)} before, {len(new)} now."
     return (
@@ -103,7 +95,7 @@ def _in_messages(old: Prompt, new: Prompt) -> Found | None:
         if essence(was) != essence(now[index]):
             if thinking and thinking not in text_of(now[index]) and _ends_alike(was, now[index]):
                 return _unsent(place)
-            return _edited(was, now[index], before[index + 1 :], place)
+            return _edited(before, now, index)
         if (
             thinking
             and thinking in (old.text or "")
@@ -116,13 +108,18 @@ def _in_messages(old: Prompt, new: Prompt) -> Found | None:
 _APPEND = "Only append to a conversation, and trim it seldom and by much."
 
 
-def _edited(was: Document, now: Document, later: list[Document], place: str) -> Found:
+def _edited(old: list[Document], new: list[Document], index: int) -> Found:
+    was, now, place = old[index], new[index], f"messages[{index}]"
     before, after = text_of(was), text_of(now)
-    system = was.get("role") in SYSTEM_ROLES or now.get("role") in SYSTEM_ROLES
+    system = index < max(system_count(old), system_count(new))
     where = f"{'the system prompt, ' * system}{place}, at character {common(before, after)}"
-    if essence(now) in map(essence, later) and not system:
+    if before == after and was.get("role") == now.get("role"):
+        return "edited-history", f"A tool call changed in {place}.", _APPEND
+    if not system and essence(now) in map(essence, old[index + 1 :]):
         return "edited-history", f"Messages were removed, from {place}.", _APPEND
-    if was.get("role") == now.get("role") and _is_time(before, after):
+    if not system and essence(was) in map(essence, new[index + 1 :]):
+        return "edited-history", f"A message was inserted as {place}.", _APPEND
+    if was.get("role") == now.get("role") and is_time(before, after):
         advice = "Put it at the end of the last message, and leave it there afterwards."
         return "timestamp", f"A date or time changed in {where}.", advice
     if system:
@@ -148,7 +145,7 @@ def _in_template(old: str, new: str, at: int) -> Found:
     if any(THINKING_MARK.search(text[max(0, at - 8) : at + _NEAR]) for text in (old, new)):
         evidence = "The template spells the marks of thinking otherwise once a turn is past."
         return "dropped-thinking", evidence, CHECK
-    if _is_time(old, new):
+    if is_time(old, new):
         return "timestamp", "The template writes the date or time into the prompt.", CHECK
     return "template", "The template renders earlier turns otherwise once more follow.", CHECK
 
@@ -170,15 +167,3 @@ def _thinking(message: Document) -> str:
 
 def _ends_alike(was: Document, now: Document) -> bool:
     return text_of(was).rpartition("</think>")[2].strip() == text_of(now).strip()
-
-
-def _is_time(old: str, new: str) -> bool:
-    """Whether the first difference lies in a date or time, or brings one in or takes it away."""
-    at = common(old, new)
-    start = max(0, at - _NEAR)
-    spans = [[m.span() for m in _TIME.finditer(text, start, at + _NEAR)] for text in (old, new)]
-    inside = [any(first <= at < last for first, last in found) for found in spans]
-    ahead = [any(first >= at for first, _ in found) for found in spans]
-    small = abs(len(old) - len(new)) < 2 * _NEAR
-    kept = small and (old.endswith(new[at:]) or new.endswith(old[at:]))
-    return at < max(len(old), len(new)) and (any(inside) or (kept and ahead[0] != ahead[1]))

@@ -7,6 +7,7 @@ from eke.chats import system_count, text_of
 from eke.engine.prompt_cache import common
 from eke.engine.prompts import Prompt
 from eke.prompting.divergence import essence
+from eke.prompting.times import is_time
 
 
 def shared(old: Prompt, new: Prompt) -> int:
@@ -19,6 +20,22 @@ def shared(old: Prompt, new: Prompt) -> int:
     count += sum(_alike(a, b) for a, b in zip(before, now, strict=False) if a not in present)
     sizes = (sum(map(len, parts)) for parts in (before + old_tools, now + new_tools))
     return count if 2 * count >= min(sizes) else 0
+
+
+def known_opening(old: Prompt, new: Prompt) -> int:
+    """As `known_messages`, of a request that has had no reply yet. A question that is merely like
+    an earlier one begins another conversation."""
+    count = system_count(new.messages)
+    for was, now in zip(
+        old.messages[system_count(old.messages) :], new.messages[count:], strict=False
+    ):
+        before, after = essence(was), essence(now)
+        if before != after and not (
+            2 * _alike(before, after) > len(after) and is_time(before, after)
+        ):
+            break
+        count += 1
+    return count
 
 
 def known_messages(old: Prompt, new: Prompt) -> int:

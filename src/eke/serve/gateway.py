@@ -148,9 +148,8 @@ class Gateway:
             prepared = await self._prepare(life.keeper, job, taken)
             if job.pinned and job.body and self.slots.count > 1:
                 data = json.dumps(job.body | {"id_slot": taken[0]}).encode()
-        fell_back = relay.rounds and relay.rounds.exchange.fell_back
-        if fell_back:
-            self.stats.say("warning", f"The model {fell_back}, so it gets the full list of tools.")
+        if why := job.fell_back:
+            self.stats.say("warning", f"The model {why}, so it gets the full list of tools.")
         try:
             if socket:
                 await relay.carry_socket(life, self.options.max_body)
@@ -162,10 +161,8 @@ class Gateway:
                 if not relay.rounds or relay.rounds.done:
                     job.count(job.source)
                 self._learn(life, job, taken[0], prepared)
-            if job.prompt and relay.complete and relay.timings and not fell_back:
-                self.misses.look(
-                    life, taken[0], job.prompt, len(data), relay.timings, relay.thought
-                )
+            if relay.complete and relay.timings and job.prompt:
+                self.misses.look(life, taken[0], job)
             elif relay.status < 400:
                 self.misses.disturbed(taken)
 

@@ -18,6 +18,7 @@ class Job:
     def __init__(self, request: web.BaseRequest, data: bytes, relay: Relay, arrived: float) -> None:
         self.data, self.relay, self.arrived = data, relay, arrived
         self.record, self.body = Record(now(), request.path[:80], len(data)), None
+        self.fell_back: str | None = None  # why this round has the full list of tools
         self.streams, self.source = False, ""  # of the cache in its first round
         with contextlib.suppress(ValueError, RecursionError, AttributeError):
             if (known := request.path in prompts.CHAT + prompts.TEXT) or relay.outlet.interval:
@@ -25,6 +26,8 @@ class Job:
                 self.body, self.streams = body if known else None, body.get("stream") is True
         self.pinned = prompts.takes_one_slot(request.path, self.body)
         self._find_prompt()
+        chat = self.prompt.messages if self.prompt and request.path in prompts.CHAT else []
+        self.opening = bool(chat) and all(message.get("role") != "assistant" for message in chat)
 
     def _find_prompt(self) -> None:
         route = self.relay.request.path
@@ -35,7 +38,7 @@ class Job:
         """Readies what the engine gets next, if lazy tools call for more."""
         if not (rounds := self.relay.rounds) or rounds.done:
             return False
-        self.body = rounds.exchange.body()
+        self.body, self.fell_back = rounds.exchange.body(), rounds.exchange.fell_back
         self.data = json.dumps(self.body).encode()
         self._find_prompt()
         self.relay.begin()

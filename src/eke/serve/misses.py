@@ -8,13 +8,13 @@ import contextlib
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from eke.engine.prompt_cache import common
 from eke.engine.prompts import Prompt
 from eke.errors import EngineError
 from eke.prompting import overlap
 from eke.prompting.divergence import CHECK, Divergence, diverge, thinking_lost
+from eke.serve.job import Job
 from eke.serve.life import Life
 from eke.serve.stats import Miss, Stats, now
 
@@ -22,6 +22,7 @@ LEAST_TOKENS = 8  # a healthy engine goes back up to five
 _CHECKPOINT = 128  # and one that cannot rewind goes to its last checkpoint
 _CONVERSATIONS, _BYTES = 32, 8 << 20  # how much is remembered
 _WAITING, _PATIENCE = 16, 2
+_PIN = "--pin-tool shows it a tool that it often needs."
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,7 @@ class Turn:
     cached: int
     token_seconds: float
     thought: bool
+    opening: bool  # its client has had no reply in this conversation
     life: float  # when its engine started
     follows: Prompt | None  # the last in its slot
 
@@ -45,16 +47,25 @@ class Misses:
         self._waiting = deque[tuple[Life, Turn, str]](maxlen=_WAITING)
         self._working: asyncio.Task[None] | None = None
 
-    def look(
-        self, life: Life, slot: int, prompt: Prompt, size: int, timings: Any, thought: bool
-    ) -> None:
-        """`size` is the request's, in bytes."""
+    def look(self, life: Life, slot: int, job: Job) -> None:
+        """Once the engine has answered the job's prompt."""
+        prompt, timings = job.prompt, job.relay.timings
+        if not (prompt and timings):
+            self.disturbed([slot])
+            return
+        if job.fell_back:
+            cost = timings["prompt_n"], round(timings["prompt_ms"] / 1000, 3)
+            why = f"The model {job.fell_back}, so it got every tool's schema."
+            self.stats.missed(Miss(now(), *cost, "full-list", timings.get("cache_n", 0), why, _PIN))
+            self.disturbed([slot])
+            return
         if (cached := timings.get("cache_n")) is None:
             return
         length, each = cached + timings["prompt_n"], timings["prompt_ms"] / 1000
         each /= max(1, timings["prompt_n"])
         counts = length, length + max(0, timings["predicted_n"] - 1), cached, each
-        turn = Turn(prompt, size, *counts, thought, life.started, self._in_slot.get(slot))
+        facts = job.relay.thought, job.opening, life.started, self._in_slot.get(slot)
+        turn = Turn(prompt, len(job.data), *counts, *facts)
         self._in_slot[slot] = prompt
         busy = self._working and not self._working.done()
         if not busy and (earlier := self._extended(turn)) and cached > earlier.size - LEAST_TOKENS:
@@ -98,7 +109,8 @@ class Misses:
                 if not (earlier := self._nearest(turn)):
                     return _unseen(turn)
                 earlier.prompt.server = life.server
-                known = overlap.known_messages(earlier.prompt, new)
+                count = overlap.known_opening if turn.opening else overlap.known_messages
+                known = count(earlier.prompt, new)
                 replaced = earlier if known >= len(earlier.prompt.messages) else None
                 return _explain(life, earlier, turn, known)
             return None
@@ -106,6 +118,10 @@ class Misses:
             self._remember(turn, replaced)
 
     def _nearest(self, turn: Turn) -> Turn | None:
+        messages = turn.prompt.messages
+        begun = [t for t in self._turns if t.prompt.messages == messages[: len(t.prompt.messages)]]
+        if begun and messages and not turn.opening and turn.follows is begun[-1].prompt:
+            return begun[-1]
         scored = [(overlap.shared(t.prompt, turn.prompt), i) for i, t in enumerate(self._turns)]
         score, index = max(scored, default=(0, 0))
         return self._turns[index] if score else None
@@ -120,6 +136,8 @@ def _explain(life: Life, earlier: Turn, turn: Turn, known: int) -> tuple[Diverge
     if had - cached < LEAST_TOKENS:
         return None
     alike, why = common(old.tokens, new.tokens), diverge(old, new, earlier.thought)
+    if cached > max(alike, earlier.size * (not why)) + LEAST_TOKENS:  # another one was nearer
+        return None
     undisturbed = turn.follows is old and turn.life == earlier.life
     # Without rewinding, a change costs all since the last checkpoint or snapshot before it.
     gone = cached < alike - (LEAST_TOKENS if life.rewinds else _CHECKPOINT)

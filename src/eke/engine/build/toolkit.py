@@ -1,0 +1,120 @@
+"""Chooses among the installed CUDA toolkits one that can build for the cards."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from eke.engine import nccl
+from eke.engine.build.tools import Need
+from eke.engine.cuda import Release, newest_major
+from eke.hardware import Gpu
+from eke.hardware.commands import output
+
+_USUAL = (
+    ("/usr/local", "cuda*"),
+    ("/opt", "cuda*"),
+    ("C:/Program Files/NVIDIA GPU Computing Toolkit/CUDA", "v*"),
+)
+_HOST_COMPILERS = [f"g++-{number}" for number in range(15, 8, -1)]
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    nvcc: Path
+    release: Release
+    architectures: frozenset[int]  # 61 for compute 6.1
+
+    @property
+    def root(self) -> Path:
+        return self.nvcc.parents[1]
+
+    def __str__(self) -> str:
+        return f"CUDA {self.release[0]}.{self.release[1]} in {self.root}"
+
+    def objection(self, gpus: Sequence[Gpu]) -> str | None:
+        for gpu in gpus:
+            if _number(gpu) not in self.architectures:
+                return f"cannot compile for the {gpu.name}"
+            if self.release[0] > gpu.driver_cuda[0]:
+                return "is too new for the driver"
+        headers = ("include/cublas_v2.h", "targets/*/include/cublas_v2.h")
+        return None if any(any(self.root.glob(h)) for h in headers) else "lacks cuBLAS"
+
+
+def toolkits() -> list[Toolkit]:
+    """The newest first. $CUDACXX names the only one to consider."""
+    roots = [Path(r) for r in map(os.environ.get, ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")) if r]
+    roots += [root for parent, pattern in _USUAL for root in sorted(Path(parent).glob(pattern))]
+    paths = [*(shutil.which("nvcc", path=root / "bin") for root in roots), shutil.which("nvcc")]
+    if named := os.environ.get("CUDACXX"):
+        paths = [shutil.which(named)]
+    found = []
+    for nvcc in dict.fromkeys(
+        Path(path).parent.resolve() / Path(path).name for path in paths if path
+    ):
+        if said := re.search(r"release (\d+)\.(\d+)", output([nvcc, "--version"])):
+            numbers = re.findall(r"compute_(\d+)", output([nvcc, "--list-gpu-arch"]))
+            found.append(Toolkit(nvcc, (int(said[1]), int(said[2])), frozenset(map(int, numbers))))
+    return sorted(found, key=lambda toolkit: toolkit.release, reverse=True)
+
+
+def cuda_options(gpus: Sequence[Gpu]) -> tuple[Need, list[str], list[str]]:
+    """What is needed, CMake's options, and notes."""
+    if not gpus:
+        fix = "No NVIDIA card answers. Install its driver, or choose another --backend."
+        return Need("CUDA toolkit", None, fix), [], []
+    objections: dict[Release, str] = {}
+    driver = min(gpu.driver_cuda for gpu in gpus)
+    for toolkit in sorted(toolkits(), key=lambda toolkit: toolkit.release > driver):
+        objection = toolkit.objection(gpus)
+        if not objection and (host := _host_options(toolkit, _number(gpus[0]))) is not None:
+            options = [
+                f"-DCMAKE_CUDA_COMPILER={toolkit.nvcc}",
+                f"-DCUDAToolkit_ROOT={toolkit.root}",
+                f"-DCMAKE_CUDA_ARCHITECTURES={';'.join(map(str, sorted({*map(_number, gpus)})))}",
+            ]
+            sharing, note = _nccl_options(toolkit)
+            notes = [note] * (len(gpus) > 1 or len(sharing) > 1)
+            return Need("CUDA toolkit", str(toolkit)), [*options, *host, *sharing], notes
+        objection = objection or "works with no installed C++ compiler"
+        objections.setdefault(toolkit.release, f"{toolkit} {objection}")
+    why = "; ".join(objections.values()) or "No CUDA toolkit is installed"
+    major = newest_major(gpus)
+    wanted = "CUDA 12.8 or later" if major == 12 and gpus[0].compute[0] >= 10 else f"CUDA {major}"
+    fix = f"{why}. Install the whole toolkit of {wanted}, or use --backend vulkan."
+    return Need("CUDA toolkit", None, fix), [], []
+
+
+def _number(gpu: Gpu) -> int:
+    return 10 * gpu.compute[0] + gpu.compute[1]
+
+
+def _host_options(toolkit: Toolkit, architecture: int) -> list[str] | None:
+    """Old toolkits refuse new compilers, so older ones are tried too. None if none will do."""
+    if os.name == "nt":  # nvcc finds Visual Studio's compiler only under CMake
+        return ["-T", f"cuda={toolkit.root}"]
+    named = os.environ.get("CUDAHOSTCXX")
+    with tempfile.TemporaryDirectory() as folder:
+        (source := Path(folder, "empty.cu")).write_text("__global__ void nothing() {}\n")
+        for host in [named] if named else [None, *filter(None, map(shutil.which, _HOST_COMPILERS))]:
+            made, chosen = Path(folder, "empty.o"), ["-ccbin", host] if host else []
+            output(
+                [toolkit.nvcc, *chosen, f"-arch=sm_{architecture}", "-c", source, "-o", made], 120
+            )
+            if made.exists():
+                return [f"-DCMAKE_CUDA_HOST_COMPILER={host}"] if host else []
+    return None
+
+
+def _nccl_options(toolkit: Toolkit) -> tuple[list[str], str]:
+    found = list(nccl.installed([toolkit.root]))
+    for one in found:
+        if one.cuda == toolkit.release[0] and one.headers:
+            paths = [f"-DNCCL_LIBRARY={one.library}", f"-DNCCL_INCLUDE_DIR={one.headers}"]
+            return ["-DGGML_CUDA_NCCL=ON", *paths], f"With {one}."
+    why = f"{found[0]} lacks headers or is for another CUDA" if found else "none is installed"
+    return ["-DGGML_CUDA_NCCL=OFF"], f"Without NCCL, which speeds up -sm tensor: {why}."

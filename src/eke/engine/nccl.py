@@ -1,0 +1,39 @@
+"""NVIDIA's library for sharing a tensor's work among cards. It exists only for Linux."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from eke.engine.binaries import search
+from eke.hardware.commands import output
+
+
+@dataclass(frozen=True)
+class Nccl:
+    library: Path
+    version: str | None
+    cuda: int | None  # the major release that it was built for
+
+    def __str__(self) -> str:
+        return f"NCCL {self.version} for CUDA {self.cuda}" if self.cuda else "NCCL"
+
+    @property
+    def headers(self) -> Path | None:
+        places = (parent / "include" for parent in self.library.parents[1:3])
+        return next((place for place in places if (place / "nccl.h").exists()), None)
+
+
+def installed(prefixes: Iterable[Path] = ()) -> Iterator[Nccl]:
+    """Those under `prefixes` first, then those that the loader would find."""
+    roots = [*prefixes, *(Path(root) for root in [os.environ.get("NCCL_ROOT")] if root)]
+    folders = [root / name for root in roots for name in ("lib", "lib64")]
+    folders += map(Path, filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)))
+    known = re.findall(r"=> (/.*libnccl\.so\.2)$", output(["/sbin/ldconfig", "-p"]), re.MULTILINE)
+    for path in dict.fromkeys(
+        [*(folder / "libnccl.so.2" for folder in folders), *map(Path, known)]
+    ):
+        if os.path.isfile(path):  # noqa: PTH113
+            said = search(path, rb"NCCL version (\d[\d.]*)\+cuda(\d+)")
+            yield Nccl(path, said[0], int(said[1])) if said else Nccl(path, None, None)
