@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
+Severity = Literal["error", "warning", "info"]
+
 
 @dataclass(frozen=True)
 class Finding:
     id: str
-    severity: Literal["error", "warning", "info"]
+    severity: Severity
     evidence: str
     advice: str
     cost: str = ""  # what it is likely to take from the user, where eke can say

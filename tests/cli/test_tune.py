@@ -48,9 +48,11 @@ def test_the_printed_command_serves_on_the_kernel(eke, engine, twin):
     options = ["--engine", engine.path, "--attention", "eke", "-t", 2, "-ub", 64, "-ctk", "f16"]
     done = eke("tune", twin("tiny-hybrid").path, *options, *TURN, *QUICK)
     assert "winner against baseline" in done.stdout
-    port = free_port()
+    port, lines = free_port(), done.stdout.splitlines()
+    weak = "AVX2" not in engine.support.features
+    assert lines[-1].endswith("eke engine build") == weak
     with (
-        Process(["sh", "-c", f"{done.stdout.splitlines()[-1]} --port {port}"], {}) as shell,
+        Process(["sh", "-c", f"{lines[-3 if weak else -1]} --port {port}"], {}) as shell,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client,
     ):
         for _ in range(600):

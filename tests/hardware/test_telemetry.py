@@ -43,6 +43,7 @@ def test_a_card_is_read_as_far_as_it_answers(monkeypatch):
             free_bytes=1 << 30,
             pcie_bytes_per_s=1e9,
             pcie_share=0.5,
+            pcie_mean_share=0.5,
             throttled=("heat",),
         ),
     )

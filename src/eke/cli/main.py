@@ -12,6 +12,7 @@ import typer
 from eke.cli import (
     cache,
     compare,
+    doctor,
     engine,
     export,
     history,
@@ -37,6 +38,7 @@ app = typer.Typer(
 _PASS_WORDS_ON = ("plan", "tune", "serve", "prompt", "template", "sweep", "engine")
 _RESULTS = (history.history, compare.compare, report.report, export.export)
 for command in (
+    doctor.doctor,
     plan.plan,
     tune.tune,
     serve.serve,

@@ -1,12 +1,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from eke.cli.display import LiveProgress, print_json
-from eke.cli.options import EngineOption, JsonOption, Margins, ModelArgument, with_settings
+from eke.cli.options import EngineOption, JsonOption, Margins, with_settings
 from eke.errors import BadInput
 from eke.hardware import Machine, detect_machine
 from eke.progress import Progress
@@ -14,7 +14,22 @@ from eke.settings import Settings
 
 if TYPE_CHECKING:
     from eke.engine import Engine
+    from eke.plan.rig import Rig
 
+Models = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="MODEL",
+        help="A GGUF file, a shard, a folder with one model, or hf:owner/repo[:QUANT]. Default: "
+        "the sample model. With --pipeline, any number of files and folders.",
+    ),
+]
+Pipeline = Annotated[
+    bool,
+    typer.Option(
+        "--pipeline", help="Plan the safetensors and GGUF files of an image or video pipeline."
+    ),
+]
 Cards = Annotated[
     list[str] | None,
     typer.Option(
@@ -46,7 +61,8 @@ Verify = Annotated[
 @with_settings
 def plan(
     settings: Settings,
-    model: ModelArgument = None,
+    models: Models = None,
+    pipeline: Pipeline = False,
     cards: Cards = None,
     ram: Ram = None,
     margins: Margins = None,
@@ -67,6 +83,8 @@ def plan(
     from eke.plan import plan as make_plan
     from eke.plan import survey
 
+    _check_files(models or [], pipeline, settings != Settings() or verify or bool(mmproj or engine))
+    model = models[0] if models else None
     remote = model is not None and model.startswith("hf:")
     _check_verify(verify, cards, model if remote else None)
     if mmproj:
@@ -77,11 +95,11 @@ def plan(
     margin_bytes = [parse_size(text, MIB) for text in margins or ()]
 
     with LiveProgress() as progress:
-        opened = None if remote and not verify else open_model(model, progress)
+        opened = None if pipeline or (remote and not verify) else open_model(model, progress)
         here = cards is None or bool(settings.rpc) or "--rpc" in settings.extra
         machine = detect_machine() if here else None
         rig = survey(
-            _engine(engine, machine, verify, progress),
+            None if pipeline else _engine(engine, machine, verify, progress),
             settings,
             cards=None if cards is None else [c for c in cards if c.strip().lower() != "none"],
             ram_bytes=ram_bytes,
@@ -89,7 +107,9 @@ def plan(
             ram_bandwidth=ram_bandwidth * 1e9,
             machine=machine,
         )
-        if opened is None:
+        if pipeline:
+            yes, document, text = _pipeline(models or [], rig)
+        elif opened is None:
             from eke.plan.compare import compare
 
             comparison = compare(str(model), settings, rig, progress)
@@ -109,6 +129,24 @@ def plan(
     else:
         print(text)
     raise typer.Exit(0 if yes else 1)
+
+
+def _pipeline(files: Sequence[str], rig: "Rig") -> tuple[bool, dict[str, Any], str]:
+    from eke.cli.pipeline_report import pipeline
+    from eke.plan.components import read_components
+    from eke.plan.pipeline import plan_pipeline
+
+    made = plan_pipeline(read_components([Path(file) for file in files]), rig)
+    return made.fits, made.document(), pipeline(made)
+
+
+def _check_files(files: Sequence[str], pipeline: bool, has_settings: bool) -> None:
+    if pipeline and not files:
+        raise BadInput("--pipeline needs the pipeline's files. Name them, or their folder.")
+    if pipeline and has_settings:
+        raise BadInput("llama.cpp runs no pipeline. Keep only --gpu, --ram, --margin and --json.")
+    if files[1:] and not pipeline:
+        raise BadInput(f"That is {len(files)} models. Give one, or add --pipeline.")
 
 
 def _check_verify(verify: bool, cards: Sequence[str] | None, repository: str | None) -> None:

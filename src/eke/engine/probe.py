@@ -53,7 +53,7 @@ class Engine:
         return _library_env(self.path) if self.support.needs_library_path else {}
 
     def lacks(self, architecture: str) -> bool:
-        return lacks_architecture(_files(self.path), architecture)
+        return lacks_architecture(engine_files(self.path), architecture)
 
     def missing_instructions(self, machine: Machine) -> tuple[str, ...]:
         built = self.support.features
@@ -103,7 +103,7 @@ def parse_flags(help_text: str) -> frozenset[str]:
     return frozenset(flags)
 
 
-def _files(folder: Path) -> list[Path]:
+def engine_files(folder: Path) -> list[Path]:
     """The server and its libraries."""
     server = (folder / SERVER).resolve()
     files = {server}
@@ -114,7 +114,7 @@ def _files(folder: Path) -> list[Path]:
 
 
 def identity_of(folder: Path) -> str:
-    facts = [(str(p), p.stat().st_size, p.stat().st_mtime_ns) for p in _files(folder)]
+    facts = [(str(p), p.stat().st_size, p.stat().st_mtime_ns) for p in engine_files(folder)]
     return hashlib.sha256(ascii(sorted(facts)).encode()).hexdigest()[:32]
 
 
@@ -136,7 +136,7 @@ def _learn(folder: Path) -> Support:
     else:
         raise EngineError(f"{server} does not work here: {process.failure('for --help')}")
 
-    log_args, log = _start_up_log(server, env)
+    log_args, log = start_up_log(server, env)
     info = logs.system_info(log)
     types = re.search(r"--cache-type-k .*?allowed values:([^(]*)", text, re.DOTALL)
     return Support(
@@ -147,7 +147,7 @@ def _learn(folder: Path) -> Support:
         features=info[1] if info else frozenset(),
         default_threads=info[0] if info else None,
         needs_library_path=bool(env),
-        habits=learn_habits(text, flags, _files(folder)),
+        habits=learn_habits(text, flags, engine_files(folder)),
         speculation=_choices("--spec-type", text),
         split_modes=_choices("--split-mode", text),
     )
@@ -158,7 +158,7 @@ def _choices(flag: str, help_text: str) -> tuple[str, ...]:
     return tuple(re.split("[,|]", listed[1])) if listed else ()
 
 
-def _start_up_log(server: str, env: dict[str, str]) -> tuple[tuple[str, ...], str]:
+def start_up_log(server: str, env: dict[str, str]) -> tuple[tuple[str, ...], str]:
     """The least verbosity at which the server logs a model's load, and that log.
 
     The model is an empty one, on which the server gives up at once.

@@ -17,7 +17,8 @@ from eke.hardware.peak import family
 INTERVAL = 0.5  # seconds
 # NVML's reasons for a lowered clock. Its power cap is left out: a busy card normally meets that.
 _SLOWDOWNS = {0x08: "a hardware slowdown", 0x60: "heat", 0x80: "the power supply"}
-_LANE_BYTES = {1: 250e6, 2: 500e6, 3: 985e6, 4: 1969e6, 5: 3938e6, 6: 7563e6}  # by generation
+LANE_BYTES = {1: 250e6, 2: 500e6, 3: 985e6, 4: 1969e6, 5: 3938e6, 6: 7563e6}  # by generation
+SATURATED = 0.6  # of a link's raw bandwidth; its protocol takes a fifth
 _CPU_SENSORS = ("coretemp", "k10temp", "zenpower", "cpu_thermal")
 
 
@@ -31,6 +32,8 @@ class CardState:
     pcie_bytes_per_s: float | None = None  # in the busier direction
     pcie_share: float | None = None  # of the link's bandwidth
     throttled: tuple[str, ...] = ()
+    busy: float | None = None  # the mean share of time with a kernel running
+    pcie_mean_share: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +98,7 @@ class Watch:
         nvml = self._nvml
 
         def link() -> float:
-            lane = _LANE_BYTES[nvml.nvmlDeviceGetCurrPcieLinkGeneration(card)]
+            lane = LANE_BYTES[nvml.nvmlDeviceGetCurrPcieLinkGeneration(card)]
             return float(lane * nvml.nvmlDeviceGetCurrPcieLinkWidth(card))
 
         self._read(index, "name", nvml.nvmlDeviceGetName, card)
@@ -103,8 +106,11 @@ class Watch:
         self._read(index, "heat", nvml.nvmlDeviceGetTemperature, card, nvml.NVML_TEMPERATURE_GPU)
         self._read(index, "slowed", nvml.nvmlDeviceGetCurrentClocksThrottleReasons, card)
         self._read(index, "link", link)
-        for way in (nvml.NVML_PCIE_UTIL_TX_BYTES, nvml.NVML_PCIE_UTIL_RX_BYTES):
-            self._read(index, "kib", nvml.nvmlDeviceGetPcieThroughput, card, way)
+        self._read(index, "busy", lambda: nvml.nvmlDeviceGetUtilizationRates(card).gpu / 100)
+        ways = (nvml.NVML_PCIE_UTIL_TX_BYTES, nvml.NVML_PCIE_UTIL_RX_BYTES)
+        self._read(
+            index, "kib", lambda: max(nvml.nvmlDeviceGetPcieThroughput(card, w) for w in ways)
+        )
 
     def _read(self, card: int | None, what: str, ask: Callable[..., Any], *args: object) -> None:
         with contextlib.suppress(Exception):  # each platform lacks a sensor in its own way
@@ -116,6 +122,7 @@ class Watch:
 
     def _card_state(self, index: int) -> CardState:
         traffic = self._summary(index, "kib", lambda rates: 1024.0 * max(rates))
+        usual = self._summary(index, "kib", lambda rates: 1024.0 * statistics.fmean(rates))
         link = self._summary(index, "link", max)  # an idle link drops to a slower generation
         reasons = self._seen[index, "slowed"]
         return CardState(
@@ -126,6 +133,8 @@ class Watch:
             free_bytes=self._summary(index, "memory", lambda seen: min(m.free for m in seen)),
             pcie_bytes_per_s=traffic,
             pcie_share=traffic / link if traffic is not None and link else None,
+            busy=self._summary(index, "busy", statistics.fmean),
+            pcie_mean_share=usual / link if usual is not None and link else None,
             throttled=tuple(t for bits, t in _SLOWDOWNS.items() if any(r & bits for r in reasons)),
         )
 

@@ -1,8 +1,8 @@
 """Keeps the turns that a client never saw, and puts them back into its later requests.
 
 A reply is recognised by its calls and the first one's id, or without calls by the conversation up
-to it. Failing that, as when a client has new ids or a new system prompt, by that conversation without
-its system messages.
+to it. Failing that, as when a client has new ids or a new system prompt, by that conversation
+without its system messages.
 """
 
 import contextlib

@@ -13,6 +13,14 @@ from eke.model.header import Header, HeaderError, Tensor, read_header
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 
 
+class DamagedModel(BadInput):
+    """The files are there, but are no whole model. `kind` is the id of doctor's finding."""
+
+    def __init__(self, message: str, kind: str = "damaged-model") -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
 @dataclass(frozen=True)
 class Model:
     shards: tuple[Path, ...]
@@ -69,7 +77,10 @@ def read_model(path: Path | str, *, header_only: bool = False) -> Model:
     path = Path(path).absolute()
     shards = tuple(path.with_name(name) for name in shard_names(path.name))
     if len(shards) > 1 and (missing := next((s for s in shards if not s.exists()), None)):
-        raise BadInput(f"{missing} is missing. Download all {len(shards)} shards into that folder.")
+        said = f"{missing} is missing. Download all {len(shards)} shards into that folder."
+        raise (
+            DamagedModel(said, "missing-shard") if any(map(Path.exists, shards)) else BadInput(said)
+        )
     headers, digests = zip(*(_read_shard(shard, header_only) for shard in shards), strict=True)
     return join_shards(shards, headers, b"".join(digests))
 
@@ -79,7 +90,8 @@ def join_shards(
 ) -> Model:
     _check_split(shards, headers)
     if not isinstance(headers[0].metadata.get("general.architecture"), str):
-        raise BadInput(f"{shards[0]} names no architecture. Give a GGUF file that is a model.")
+        said = f"{shards[0]} names no architecture. Give a GGUF file that is a model."
+        raise DamagedModel(said, "not-a-model")
     return Model(
         shards=tuple(shards),
         identity=hashlib.sha256(digest).hexdigest()[:32],
@@ -92,7 +104,8 @@ def join_shards(
 def checked_length(header: Header, size: int) -> Header:
     if size < header.file_bytes:
         raise HeaderError(
-            f"is truncated: it has {size:,} of {header.file_bytes:,} bytes. Download it again."
+            f"is truncated: it has {size:,} of {header.file_bytes:,} bytes. Download it again.",
+            "truncated-model",
         )
     return header.sized(size)
 
@@ -114,7 +127,7 @@ def _read_shard(path: Path, header_only: bool) -> tuple[Header, bytes]:
                 file.seek(header.data_start + max(0, size - header.data_start) * part // 16)
                 digest.update(file.read(4096))
     except HeaderError as error:
-        raise BadInput(f"{path} {error}") from error
+        raise DamagedModel(f"{path} {error}", error.kind) from error
     except OSError as error:
         raise BadInput(f"Cannot read {path} ({error.strerror}). Check the path.") from error
     return header, digest.digest()
@@ -125,12 +138,13 @@ def _check_split(shards: Sequence[Path], headers: Sequence[Header]) -> None:
     for index, (path, header) in enumerate(zip(shards, headers, strict=True)):
         count = header.metadata.get("split.count") or 1
         if len(shards) == 1 and count != 1:
-            raise BadInput(
+            raise DamagedModel(
                 f"{path} is one of {count} shards. Give them back their names, "
-                "which end like -00001-of-00003.gguf."
+                "which end like -00001-of-00003.gguf.",
+                "missing-shard",
             )
         stated = (header.metadata.get("split.no", 0), header.metadata.get("split.tensors.count"))
         if len(shards) > 1 and (count != len(shards) or stated != (index, total)):
-            raise BadInput(
+            raise DamagedModel(
                 f"{path} does not match the other shards. Download them all from one release."
             )

@@ -31,6 +31,10 @@ class Stream(Protocol):
 class HeaderError(ValueError):
     """Completes the sentence "<file> ...", and ends with the fix."""
 
+    def __init__(self, message: str, kind: str = "not-a-model") -> None:
+        super().__init__(message)
+        self.kind = kind
+
 
 @dataclass(frozen=True)
 class LongArray:
@@ -77,7 +81,7 @@ class Header:
 
 
 def _damaged(what: str) -> HeaderError:
-    return HeaderError(f"has a damaged header ({what}). Download it again.")
+    return HeaderError(f"has a damaged header ({what}). Download it again.", "damaged-model")
 
 
 class _Reader:
@@ -106,7 +110,9 @@ class _Reader:
         self.dropped += self.at
         self.at = 0
         if len(self.buffer) < count:
-            raise HeaderError("is truncated: it ends inside its header. Download it again.")
+            raise HeaderError(
+                "is truncated: it ends inside its header. Download it again.", "truncated-model"
+            )
 
     def skip(self, count: int) -> None:
         if self.at + count <= len(self.buffer):
@@ -214,15 +220,15 @@ class _Reader:
         return Tensor(name, shape, kind, offset, known.size(math.prod(shape)) if known else None)
 
 
-def _not_gguf(start: bytes) -> HeaderError:
+def not_gguf(start: bytes, otherwise: str = "") -> HeaderError:
     text = start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").lower()
     if not start:
-        return HeaderError("is empty. Download it again.")
+        return HeaderError("is empty. Download it again.", "truncated-model")
     if text.startswith(b"<"):
         return HeaderError("is a web page, not a model. Download the file that the page links to.")
     if text.startswith(b"version ") and b"git-lfs" in text:
         return HeaderError("is a Git LFS pointer, not the model. Run `git lfs pull`.")
-    return HeaderError("is not a GGUF file. Give a model in llama.cpp's format.")
+    return HeaderError(otherwise or "is not a GGUF file. Give a model in llama.cpp's format.")
 
 
 def read_header(
@@ -235,7 +241,7 @@ def read_header(
     """
     reader = _Reader(stream)
     if not reader.buffer.startswith(b"GGUF"):
-        raise _not_gguf(reader.buffer)
+        raise not_gguf(reader.buffer)
     if whole:
         reader.room = MAX_HEADER_BYTES
     reader.take(4)

@@ -13,13 +13,15 @@ from typing import Any
 
 import psutil
 
-from eke.engine import Server, exits, logs, server_command
+from eke.engine import Server, diagnosis, exits, logs, server_command
 from eke.errors import EkeError
 from eke.files import data_dir, replacing
+from eke.findings import Finding
 from eke.hardware.gpu import nvidia_free_bytes
 from eke.hardware.memory import ram
 from eke.hardware.peak import family
 from eke.hardware.sizes import MIB
+from eke.logrules import Scan
 
 VERSION = 1
 _LAST_LINES = 60
@@ -59,6 +61,7 @@ class Death:
     system: Sequence[str]
     log: str
     last_lines: Sequence[str]
+    findings: Sequence[Finding] = ()  # as eke doctor --log would give them
 
 
 def examine(
@@ -75,7 +78,10 @@ def examine(
     code, lines = server.process.exit_code or 0, server.process.log().splitlines()[-_LAST_LINES:]
     # A failed request of long ago leaves an error in the log too.
     cause = logs.cause("\n".join(lines[-40:]), vague=not loaded)
-    starved = not hang and _starved(code, cause, memory, system)
+    found = diagnosis.scan_text("\n".join([*lines[-40:], *system]))
+    starved = not hang and _starved(code, cause, memory, found)
+    if not hang and (starved or exits.signal_name(code) != "SIGKILL"):
+        found = diagnosis.scan_text("\n".join([*lines[-40:], *system, exits.describe_exit(code)]))
     parts = [f"llama.cpp {exits.describe_exit(code)}", "" if loaded else " while loading"]
     parts += [f" ({why})" if (why := exits.meaning(code)) else ""]
     parts += [f": {cause}" if cause != logs.NO_CAUSE else "", ". It ran out of memory" * starved]
@@ -95,13 +101,14 @@ def examine(
         system=system,
         log=str(server.process.log_path),
         last_lines=lines,
+        findings=[f for f in diagnosis.findings_of(found) if f.severity == "error"],
     )
 
 
-def _starved(code: int, cause: str, memory: Sequence[Reading], system: Sequence[str]) -> bool:
+def _starved(code: int, cause: str, memory: Sequence[Reading], found: Scan) -> bool:
     """A kill or a bare abort counts only with evidence, or with the memory nearly gone before."""
-    said = [cause, exits.meaning(code) or "" if code > 0 else "", *system]
-    if any(logs.out_of_memory(text) or re.search("oom-kill|Exhaustion", text) for text in said):
+    coded = diagnosis.scan_text(exits.describe_exit(code))
+    if any(hit.rule.memory for hit in (*found.hits, *coded.hits)):
         return True
     free = [min(r.free_bytes, *r.gpu_free_bytes, _NOTHING_LEFT) for r in memory[-3:]]
     silent = cause == logs.NO_CAUSE and (exits.signal_name(code) == "SIGKILL" or code == 0xC0000409)
@@ -130,5 +137,6 @@ def recent(model: Path, count: int) -> list[dict[str, Any]]:
 
 
 def brief(record: dict[str, Any], path: Path | None) -> dict[str, Any]:
+    more = {"record": path and str(path), "findings": record.get("findings", [])}
     kept = ("time", "summary", "requests", "system")
-    return {key: record[key] for key in kept} | {"record": path and str(path)}
+    return {key: record[key] for key in kept} | more

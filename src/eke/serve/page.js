@@ -56,7 +56,7 @@ function miss(m) {
 
 function crash(c) {
   const during = c.requests.map((r) => `During ${r.route}` + (r.bytes ? ` of ${r.bytes} bytes` : "") + (r.tokens ? `, ${r.tokens} tokens` : ""));
-  return make("li", [`${when(c.time)}: ${c.summary}`, ...[...during, ...c.system, c.record ?? ""].map((line) => make("small", line))]);
+  return make("li", [`${when(c.time)}: ${c.summary}`, ...[...during, ...c.system, ...c.findings.map((f) => `${f.id}: ${f.advice}`), c.record ?? ""].map((line) => make("small", line))]);
 }
 
 async function refresh() {

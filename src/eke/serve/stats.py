@@ -142,7 +142,8 @@ class Stats:
         self.totals["crashes"] += 1
         self._deaths.labels("hang" if hung else "out_of_memory" if starved else "crash").inc()
         kept = f"Its record is {crash['record']}" if crash["record"] else json.dumps(crash)
-        self._tell("error", f"{crash['summary']} {kept}")
+        advice = [finding["advice"] for finding in crash.get("findings", ())[:1]]
+        self._tell("error", " ".join([crash["summary"], *advice, kept]))
 
     def say(self, severity: str, text: str) -> None:
         self.events.append({"time": now(), "severity": severity, "text": text})

@@ -4,10 +4,9 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from eke.findings import Finding
-from eke.hardware.telemetry import CardState, State
+from eke.hardware.telemetry import SATURATED, CardState, State
 
 _BUSY, _HOT, _CLOCK_DROP, _DRIFT = 0.15, 95, 0.85, 1.15
-_SATURATED = 0.6  # of a link's raw bandwidth; its protocol takes a fifth
 
 
 def conditions(states: Sequence[State], drift: float) -> Iterator[Finding]:
@@ -67,7 +66,7 @@ def link(states: Sequence[State]) -> Finding:
         evidence = "The traffic between the devices could not be read"
         return Finding("link-unknown", "info", f"{evidence}, so their link may be the limit.", "")
     evidence = f"PCIe traffic peaked at {max(shares):.0%} of the link's bandwidth"
-    if max(shares) >= _SATURATED:
+    if max(shares) >= SATURATED:
         advice = "A wider slot should help."
         return Finding("link-saturated", "warning", f"{evidence}, which is the limit.", advice)
     advice = "A wider slot would change little."

@@ -27,7 +27,10 @@ _FAILURES = (
     (r"Killed signal|out of heap space|memory exhausted", "Run this again with --jobs 1."),
     (r"couldn't find remote ref|not our ref", "Give a tag, a branch or a whole commit as --ref."),
     (r"fatal: unable to access", "Check the network, or give a copy with --source."),
-    (r"Could (NOT|not) find", "Install that, and run this again."),
+    (
+        r"Could (NOT|not) find|error: \S+: No such file|cannot find -l",
+        "Install that, and run this again.",
+    ),
     (r"\berror\b.*:|fatal:|CMake Error", "Try another --ref."),
 )
 

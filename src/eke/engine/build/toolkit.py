@@ -19,6 +19,7 @@ _USUAL = (
     ("/opt", "cuda*"),
     ("C:/Program Files/NVIDIA GPU Computing Toolkit/CUDA", "v*"),
 )
+_HEADERS = {"cuBLAS": "cublas_v2.h", "NVML": "nvml.h"}
 _HOST_COMPILERS = [f"g++-{number}" for number in range(15, 8, -1)]
 
 
@@ -41,8 +42,9 @@ class Toolkit:
                 return f"cannot compile for the {gpu.name}"
             if self.release[0] > gpu.driver_cuda[0]:
                 return "is too new for the driver"
-        headers = ("include/cublas_v2.h", "targets/*/include/cublas_v2.h")
-        return None if any(any(self.root.glob(h)) for h in headers) else "lacks cuBLAS"
+        folders = [self.root / "include", *self.root.glob("targets/*/include")]
+        lacked = [n for n, h in _HEADERS.items() if not any((f / h).exists() for f in folders)]
+        return f"lacks the headers of {' and '.join(lacked)}" if lacked else None
 
 
 def toolkits() -> list[Toolkit]:

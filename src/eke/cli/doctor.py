@@ -1,0 +1,90 @@
+import os
+import shutil
+import stat
+import sys
+import textwrap
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from eke.cli.display import LiveProgress, print_json
+from eke.cli.options import EngineOption, JsonOption
+from eke.findings import Finding
+
+
+def doctor(
+    log: Annotated[
+        str | None,
+        typer.Option(
+            "--log",
+            metavar="FILE",
+            help="Explain a log of llama.cpp's or ComfyUI's. - or a pipe is standard input.",
+        ),
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option("--model", "-m", metavar="MODEL", help="Check a model's files and template."),
+    ] = None,
+    seconds: Annotated[
+        float | None,
+        typer.Option("--watch", metavar="SECONDS", help="Sample GPU, VRAM and PCIe use this long."),
+    ] = None,
+    engine: EngineOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Explain a slow or dying machine. It changes nothing.
+
+    Alone it checks the machine and the engine. The exit status is 1 if it finds an error.
+    """
+    from eke import doctor as checks
+
+    found, more, subjects = list[Finding](), dict[str, Any](), []
+    if log is None and model is None and seconds is None and _piped():
+        log = "-"
+    with LiveProgress() as progress:
+        if log is not None:
+            found, more["log_lines"] = checks.check_log(log)
+            subjects.append(f"the log's {more['log_lines']:,} lines")
+        if model is not None:
+            found += checks.check_model(model, engine, progress)
+            subjects.append("the model")
+        if seconds is not None:
+            seen, state = checks.watch(seconds, progress)
+            found, more["watch"] = found + seen, asdict(state)
+            subjects.append("that time")
+        if not subjects:
+            found = checks.check_machine(engine, progress=progress)
+    if as_json:
+        print_json({"version": 1, "findings": [asdict(finding) for finding in found], **more})
+    else:
+        _print(found, " and ".join(subjects) or "this machine and its engine")
+    raise typer.Exit(int(any(finding.severity == "error" for finding in found)))
+
+
+def _piped() -> bool:
+    """Whether a log is coming in. Scripts often leave an input open that never brings anything."""
+    try:
+        facts = os.fstat(sys.stdin.fileno())
+    except (OSError, ValueError, AttributeError):
+        return False
+    if not stat.S_ISFIFO(facts.st_mode):
+        return stat.S_ISREG(facts.st_mode) and facts.st_size > 0
+    from eke.logrules.blocks import arrives
+
+    return arrives(within=2)
+
+
+def _print(found: Sequence[Finding], subject: str) -> None:
+    width = min(100, shutil.get_terminal_size((100, 0)).columns)
+    for finding in found:
+        print(f"{finding.severity}: {finding.id}")
+        cost, fix = finding.cost and f"Cost: {finding.cost}", finding.advice
+        fix = f"Fix: {fix}" if fix and finding.severity != "info" else fix
+        for text in filter(None, (finding.evidence, cost, fix)):
+            lines = textwrap.wrap(text, width - 2, break_long_words=False, break_on_hyphens=False)
+            print(*(f"  {line}" for line in lines), sep="\n")
+    counts = {kind: sum(f.severity == kind for f in found) for kind in ("error", "warning")}
+    said = " and ".join(f"{n} {kind}{'s' * (n > 1)}" for kind, n in counts.items() if n)
+    print("\n" * bool(found) + f"{said or 'No known fault'} in {subject}.")

@@ -1,0 +1,80 @@
+"""Reads a file of rules. docs/doctor.md describes its keys."""
+
+import re
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from eke.findings import Severity
+
+_EXIT = r"exit(?:ed|ing)?(?:[ _]?(?:with|code|status|error|\(status|,|:|=|\()){0,4}\W{0,3}"
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """For text in lower case. A space stands for any white space, since consoles wrap lines."""
+
+    regex: re.Pattern[bytes]
+    words: tuple[bytes, ...]  # without all of which it cannot match; else `start` must be there
+    start: bytes
+
+    @classmethod
+    def of(cls, text: str) -> Self:
+        plain = re.match(r"[\w :=/'-]*(?![?*{])", text)
+        if not plain or len(plain[0]) < 3:
+            raise ValueError(f"{text!r} must begin with plain text, which is what makes it quick")
+        parts = re.split(r"(\[(?:\\.|[^\]])*\])", text)  # a space in a class stays as it is
+        spaced = "".join(p if p[:1] == "[" else re.sub(r" (?![?*+])", r"\\s+", p) for p in parts)
+        words = re.findall(rb"[a-z]+", start := plain[0].encode())
+        return cls(
+            re.compile(spaced.encode()),
+            tuple(words) if len(b"".join(words)) > 2 else (),
+            start.split()[0][:5],
+        )
+
+
+@dataclass(frozen=True)
+class Case:
+    """Wording for when the matched lines also match `when`."""
+
+    when: re.Pattern[str]
+    cause: str
+    advice: str
+    lead: bool = False  # `when` is for the text just before them
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    id: str | None  # None for lines that only look like a failure
+    patterns: tuple[Pattern, ...]
+    severity: Severity = "error"
+    cause: str = ""
+    cost: str = ""
+    advice: str = ""
+    cases: tuple[Case, ...] = ()
+    only_with: tuple[str, ...] = ()  # words, one of which its patterns need; it saves time
+    explains: tuple[str, ...] = ()  # ids that mean nothing more when they are near this
+    mends: tuple[str, ...] = ()  # likewise, but only just before it
+    last_resort: bool = False  # shown only if no other rule finds an error
+    vague: bool = False  # shown after the other errors
+    least: int = 0  # it is only information if every number that a pattern captures is smaller
+    memory: bool = False  # it says that memory ran out
+
+
+def read_rules(*paths: Path) -> tuple[Rule, ...]:
+    """In their order. A line belongs to the first rule that matches it."""
+    files = (tomllib.loads(path.read_text(encoding="utf-8")) for path in paths)
+    return tuple(_rule(entry) for file in files for entry in file["rule"])
+
+
+def _rule(entry: dict[str, Any]) -> Rule:
+    texts = [*entry.pop("patterns", ())]
+    if number := entry.pop("signal", None):  # as shells, containers, Go and Python report it
+        texts += [rf"{_EXIT}(?:{128 + number}|(?<=-){number})\b", rf"signal[ :=]+{number}\b"]
+    for code in entry.pop("windows", ()):
+        texts += [f"{code:x}", f"{code}", f"{code - (1 << 32)}"]
+    cases = [Case(re.compile(c.pop("when"), re.IGNORECASE), **c) for c in entry.pop("case", ())]
+    lists = {key: tuple(entry.pop(key, ())) for key in ("only_with", "explains", "mends")}
+    more: dict[str, Any] = {"id": None, "cases": tuple(cases)} | lists | entry
+    return Rule(patterns=tuple(map(Pattern.of, texts)), **more)

@@ -1,0 +1,179 @@
+"""Goes through a log once, and keeps a few lines for each rule."""
+
+import functools
+import re
+import string
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from eke.logrules.rules import Pattern, Rule
+
+NEAR = 60  # lines within which two matches are taken for one event
+_MANY = 2000  # matches in a block
+_JUST = 3  # lines from a failure to what mends it
+_KEPT, _REACH = 8, 200  # lines for a rule, and bytes before a match
+_LETTERS = bytes(b if chr(b) in string.ascii_lowercase else 32 for b in range(256))
+# A verbose server prints its users' prompts, which may well quote an error.
+_QUOTED = [Pattern.of(rf'{key}(?:\\?": ?\\?"|: ["{{])') for key in ("content", "prompt", "request")]
+
+
+@dataclass
+class Hit:
+    rule: Rule
+    count: int = 0  # of lines
+    first: int = 0  # line numbers, from 1
+    last: int = 0
+    lines: list[tuple[int, str]] = field(default_factory=list)  # the last few, with their numbers
+    amounts: tuple[int, int, int] = (0, 0, 0)  # captured numbers: how many, their sum, the largest
+    lead: str = ""  # the text just before those lines
+    facts: dict[str, int] = field(default_factory=dict)  # as they stood at its last line
+
+
+@dataclass(frozen=True)
+class Scan:
+    hits: tuple[Hit, ...]  # those that matter, the most telling first
+    lines: int
+
+
+def scan(
+    blocks: Iterable[bytes], rules: Sequence[Rule], facts: Mapping[str, Pattern] | None = None
+) -> Scan:
+    """Each of `facts` captures a number, such as a setting that the log states."""
+    hits, known, before, open_end = dict[Rule, Hit](), dict[str, int](), 0, False
+    for data in filter(None, blocks):
+        block = _Block(data, before)
+        for rule in rules:
+            if found := block.claim(rule):
+                hit = hits.setdefault(rule, Hit(rule))
+                block.add(hit, found)
+                if rule.severity == "error":
+                    hit.facts = known | block.facts(facts or {}, found.places[-1])
+        known |= block.facts(facts or {}, len(data))
+        before, open_end = before + data.count(b"\n"), not data.endswith(b"\n")
+    return Scan(_telling(list(hits.values())), before + open_end)
+
+
+@dataclass(frozen=True)
+class _Found:
+    count: int
+    places: list[int]  # of the first match, and the last few
+    amounts: list[int]
+
+
+class _Block:
+    """Matches are handled in arrays, since a log may repeat one failure a million times."""
+
+    def __init__(self, data: bytes, before: int) -> None:
+        self.data, self.lower, self.before = data, data.lower(), before
+        # A block has few different words, so looking among them spares most searches of it.
+        self._all_words = self.lower.translate(_LETTERS).split()
+        self._words = b" ".join(set(self._all_words))
+        self._has: dict[bytes, bool] = {}
+
+    @functools.cached_property
+    def _ends(self) -> NDArray[np.intp]:
+        return np.flatnonzero(np.frombuffer(self.data, np.uint8) == ord("\n"))
+
+    @functools.cached_property
+    def _open_until(self) -> NDArray[np.intp]:
+        """For each line, the place from which no rule may match in it."""
+        until = np.full(len(self._ends) + 1, len(self.data))
+        for mark in filter(self._may_hold, _QUOTED):
+            places = np.array([match.start() for match in mark.regex.finditer(self.lower)], np.intp)
+            np.minimum.at(until, self._ends.searchsorted(places), places)
+        return until
+
+    @functools.cached_property
+    def _prose(self) -> bytes:
+        return b" ".join(self._all_words)
+
+    def _may_hold(self, pattern: Pattern) -> bool:
+        if not pattern.words:
+            return self._holds(pattern.start, self.lower)
+        if not all(self._holds(word, self._words) for word in pattern.words):
+            return False
+        return len(pattern.words) == 1 or self._holds(b" ".join(pattern.words), self._prose)
+
+    def _holds(self, cue: bytes, text: bytes) -> bool:
+        if cue not in self._has:
+            self._has[cue] = cue in text
+        return self._has[cue]
+
+    def claim(self, rule: Rule) -> _Found | None:
+        """The lines that it matches, and that no earlier rule has."""
+        taken, amounts = [np.empty(0, np.intp)], []
+        if rule.only_with and not any(word.encode() in self._words for word in rule.only_with):
+            return None
+        for pattern in filter(self._may_hold, rule.patterns):
+            if not (matches := list(pattern.regex.finditer(self.lower))):
+                continue
+            starts = np.fromiter(map(re.Match.start, matches), np.intp, len(matches))
+            ends = np.fromiter(map(re.Match.end, matches), np.intp, len(matches))
+            first, last = self._ends.searchsorted(starts), self._ends.searchsorted(ends - 1)
+            new = (starts < self._open_until[first]) & (np.diff(first, prepend=-1) > 0)
+            for step in range(int((last - first).max()) + 1):
+                self._open_until[np.minimum(first + step, last)[new]] = 0
+            taken.append(starts[new])
+            if pattern.regex.groups:
+                amounts += [int(matches[i][1]) for i in np.flatnonzero(new)]
+        if not len(places := np.sort(np.concatenate(taken))):
+            return None
+        if len(places) > _MANY:  # so that no other pattern wades through them
+            kept = np.repeat(
+                self._open_until > 0, np.diff(np.r_[-1, self._ends, len(self.data) - 1])
+            )
+            self.lower = (np.frombuffer(self.lower, np.uint8) * kept).tobytes()
+        return _Found(len(places), [int(places[0]), *map(int, places[-_KEPT:])], amounts)
+
+    def add(self, hit: Hit, found: _Found) -> None:
+        first, *lines = map(self._line, found.places)
+        hit.first, hit.last, hit.count = (
+            hit.first or first[0],
+            lines[-1][0],
+            hit.count + found.count,
+        )
+        hit.lines = [line for line in hit.lines + lines if line[0] > hit.last - NEAR][-_KEPT:]
+        if own := [
+            at for at, line in zip(found.places[1:], lines, strict=True) if line == hit.lines[0]
+        ]:
+            hit.lead = self.data[max(0, own[0] - 2 * _REACH) : own[0]].decode(errors="replace")
+        count, total, most = hit.amounts
+        numbers = found.amounts
+        hit.amounts = count + len(numbers), total + sum(numbers), max([most, *numbers])
+
+    def facts(self, patterns: Mapping[str, Pattern], end: int) -> dict[str, int]:
+        wanted = (item for item in patterns.items() if self._may_hold(item[1]))
+        found = {name: pattern.regex.findall(self.lower, 0, end) for name, pattern in wanted}
+        return {name: int(values[-1]) for name, values in found.items() if values}
+
+    def _line(self, place: int) -> tuple[int, str]:
+        floor = max(0, place - _REACH)
+        start = self.data.rfind(b"\n", floor, place) + 1 or floor
+        line = self.data[start : place + 4 * _REACH].partition(b"\n")[0]
+        try:
+            text = line.decode()
+        except UnicodeDecodeError:
+            text = line.decode("cp1252", "replace")
+        return self.before + int(self._ends.searchsorted(place)) + 1, text
+
+
+def _telling(hits: list[Hit]) -> tuple[Hit, ...]:
+    def near(line: int, other: Hit) -> bool:
+        return min(abs(line - other.first), abs(line - other.last)) <= NEAR
+
+    def explained(hit: Hit, other: Hit) -> bool:
+        mended = hit.rule.id in other.rule.mends and 0 < other.last - hit.last <= _JUST
+        meant = mended or hit.rule.id in other.rule.explains
+        return meant and other is not hit and near(hit.first, other) and near(hit.last, other)
+
+    left = [hit for hit in hits if hit.rule.id and not any(explained(hit, o) for o in hits)]
+    if any(h.rule.severity == "error" and not (h.rule.last_resort or h.rule.vague) for h in left):
+        left = [hit for hit in left if not hit.rule.last_resort]
+    firsts = {hit.rule.id: hit for hit in reversed(left)}  # of several rules with one id
+    order = ("error", "warning", "info")
+    return tuple(
+        sorted(firsts.values(), key=lambda h: (order.index(h.rule.severity), h.rule.vague, h.first))
+    )
