@@ -59,7 +59,7 @@ def doctor(
     if as_json:
         print_json({"version": 1, "findings": [asdict(finding) for finding in found], **more})
     else:
-        _print(found, " and ".join(subjects) or "this machine and its engine")
+        _print(found, " and ".join(subjects) or "this machine")
     raise typer.Exit(int(any(finding.severity == "error" for finding in found)))
 
 
@@ -87,4 +87,6 @@ def _print(found: Sequence[Finding], subject: str) -> None:
             print(*(f"  {line}" for line in lines), sep="\n")
     counts = {kind: sum(f.severity == kind for f in found) for kind in ("error", "warning")}
     said = " and ".join(f"{n} {kind}{'s' * (n > 1)}" for kind, n in counts.items() if n)
-    print("\n" * bool(found) + f"{said or 'No known fault'} in {subject}.")
+    skipped = sum(finding.id.endswith("-unchecked") for finding in found)
+    rest = f" {skipped} check{'s' * (skipped > 1)} could not run." * bool(skipped)
+    print("\n" * bool(found) + f"{said or 'No known fault'} in {subject}.{rest}")

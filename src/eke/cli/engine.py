@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 app = typer.Typer(help="List, install and build llama.cpp, and lend it eke's kernel.")
 
 
-@app.command("list")
+@app.command("list", short_help="Show the engines that eke can see.")
 def list_(engine: EngineOption = None, as_json: JsonOption = False) -> None:
     """Show the engines that eke can see, and whether each may use the kernel."""
     from eke.engine import list_engines
@@ -110,6 +110,8 @@ def build(
         if default != folders[0]:
             progress.note(f"The llama-server on PATH comes first. Give --engine {folders[0]}")
     _show(entries, as_json)
+    if not as_json:
+        print("Next, run eke tune: a profile keeps the engine that it was found with.")
 
 
 def _show_recipe(recipe: "Recipe", as_json: bool) -> None:
@@ -132,7 +134,7 @@ def _only_build_passes_words_on(invocation: typer.Context) -> None:
         raise BadInput(f"eke engine {name} passes no words on. Drop those after --.")
 
 
-@app.command()
+@app.command(short_help="Show how other tools can use eke's kernel.")
 def env(
     engine: EngineOption = None,
     as_json: JsonOption = False,

@@ -4,7 +4,7 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
@@ -36,20 +36,24 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _PASS_WORDS_ON = ("plan", "tune", "serve", "prompt", "template", "sweep", "engine")
-_RESULTS = (history.history, compare.compare, report.report, export.export)
-for command in (
-    doctor.doctor,
-    plan.plan,
-    tune.tune,
-    serve.serve,
-    prompt.prompt,
-    template.template,
-    sweep.sweep,
-    *_RESULTS,
-    sample.sample,
-    twin.twin,
-):
-    app.command()(command)
+# In the order of use, each with a line that fits the list of commands.
+_COMMANDS: dict[Callable[..., None], str] = {
+    doctor.doctor: "Explain a slow or dying machine, a log or a model.",
+    plan.plan: "Say what fits, where, and up to which context.",
+    tune.tune: "Measure which settings give the shortest wait.",
+    serve.serve: "Serve a model, with a cache that survives restarts.",
+    prompt.prompt: "Show where a request's tokens go.",
+    template.template: "Find where a chat template breaks the cache.",
+    sweep.sweep: "Measure speed against the depth of the cache.",
+    history.history: "List past runs, or show one again.",
+    compare.compare: "Compare two results at each depth.",
+    report.report: "Write a run as one HTML page.",
+    export.export: "Print a winner as a command or a preset.",
+    sample.sample: "Download the small sample model.",
+    twin.twin: "Write a model with random weights, to measure on.",
+}
+for command, summary in _COMMANDS.items():
+    app.command(short_help=summary)(command)
 app.add_typer(engine.app, name="engine")
 app.add_typer(cache.app, name="cache")
 

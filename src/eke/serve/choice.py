@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
-from eke.engine import Engine, open_engine
+from eke.engine import Engine, list_engines, open_engine
 from eke.engine.choice import choose_attention
 from eke.engine.flags import check_supported
 from eke.engine.passed import absorb
@@ -77,7 +77,11 @@ def choose(
     if chosen.attention != "stock":
         chosen, about = choose_attention(opened, model, chosen, progress)
         findings += about
-    return Choice(opened, model, chosen, asked, source, (*findings, *opened.findings(machine)))
+    weak, default = opened.findings(machine), next(iter(list_engines()), opened.path)
+    if profile and engine is None and default != opened.path:
+        advice = f"It is the profile's. To move to {default}, run eke tune again."
+        weak = [replace(finding, advice=advice) for finding in weak]
+    return Choice(opened, model, chosen, asked, source, (*findings, *weak))
 
 
 def _profile(

@@ -75,7 +75,7 @@ class Sitting:
             f"{coverage.turn:.1f} s. At that pace the budget covers about {coverage.trials} more "
             f"trials and the confirmation, for {len(coverage.changes)} untried changes."
             + (f" The most promising: {first}." if first else "")
-            + " For more, raise --budget or use --quick."
+            + " For more, raise --budget or shorten the turn, as --quick does."
             * (coverage.trials < len(coverage.changes))
         )
 
