@@ -125,6 +125,15 @@ def test_each_reported_case_however_it_is_saved(check, case):
         ("Warning: Ran out of memory when regular VAE decoding, retrying with tiled", ["tiled-vae-fallback"]),
         ("out of memory error, increasing steps and trying again 2", ["sliced-attention-fallback"]),
         ("torch.OutOfMemoryError: Allocation on device", ["pipeline-out-of-memory"]),
+        ("ggml-rpc.cpp:696: Remote RPC server crashed or returned malformed response", ["rpc-failed"]),
+        ("fattn.cu:67: fatal error\nAborted (core dumped)", ["assertion-failed"]),
+        ("OOM killer disabled.\nOOM killer enabled.\nllama.go:435: signal: killed\nSIGKILL when mem <= 5%", []),
+        ('earlyoom[7]: sending SIGTERM to process 42 uid 0 "llama-server": badness 900', ["killed-for-host-memory"]),
+        ("prompt processing progress, n = 9\nggml_vulkan: Device memory allocation of size 9 failed.\nErrorOutOfDeviceMemory", [RUN]),
+        ("failed to initialize the context: std::bad_alloc", [LOAD]),
+        ("CUDA error: out of memory\nSIGSEGV: segmentation violation", [RUN]),
+        ("libc.so.6: version `GLIBC_2.38' not found", ["missing-library"]),
+        ("got prompt\nmodel weight dtype torch.float32, manual cast: torch.float16", []),
         ("", []),
     ],
 )  # fmt: skip
@@ -139,6 +148,12 @@ def test_other_wordings(check, text, expected):
         ("failed to allocate buffer for rs cache", "The recurrent state", "-np 1"),
         ("failed to allocate compute pp buffers", "The compute buffer", "-ub 512"),
         ("unable to allocate CUDA1 buffer", "The weights' buffer (4,096 MiB on CUDA1)", "-ngl 32."),
+        (
+            "exceeds device buffer size limit\nfailed to allocate buffer for kv cache",
+            "KV cache",
+            "-c 16384",
+        ),
+        ("unable to allocate CUDA_Host buffer", "did not fit in RAM", "raise -ngl"),
         ("unable to allocate CPU_REPACK buffer", "did not fit in RAM", "smaller quantisation"),
     ],
 )
@@ -156,6 +171,7 @@ def test_reprocessing_is_weighed_and_fp16_is_not_oversold(check):
         "warning",
         True,
     )
+    assert "--pipeline" in check("Requested to load WAN21\nKilled")[0].advice
     advice = check(CASES[-1]["log"][0])[0].advice
     assert all(part in advice for part in ("saves no VRAM", "black images", "video models"))
 

@@ -3,6 +3,7 @@
 The native engine is the real thing: `make native` builds it with this command.
 """
 
+import contextlib
 import json
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ import zipfile
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 
 from eke.engine import list_engines
@@ -19,6 +21,7 @@ from eke.engine.build.source import REPOSITORY, unpack
 from eke.engine.install import RECEIPT, variants_of
 from eke.errors import EkeError
 from eke.hardware import Gpu
+from tests.serve.served import until
 
 PASCAL = Gpu("GTX 1060", 6 << 30, (6, 1), (13, 0))
 TURING = Gpu("RTX 2080 Ti", 22 << 30, (7, 5), (13, 0))
@@ -94,6 +97,22 @@ def test_archives_a_failure_and_a_variant(source, machine, tmp_path):
     unpack(tmp_path / "source.zip", tmp_path / "unpacked")
     assert (tmp_path / "unpacked" / "server").stat().st_mode & 0o100
     assert not (tmp_path / "outside").exists()
+
+
+def test_a_stopped_build_leaves_no_compiler(eke, source):
+    lists = source / "CMakeLists.txt"
+    slow = "add_custom_target(llama-bench sh -c \"trap '' TERM; exec sleep 98765\" VERBATIM)\n"
+    lists.write_text(lists.read_text() + slow)
+    argv = [*eke.argv, "engine", "build", "--source", source, "--backend", "cpu"]
+    with psutil.Popen(argv, stderr=subprocess.DEVNULL) as building:
+
+        def sleepers():
+            with contextlib.suppress(psutil.Error):
+                return [p for p in building.children(recursive=True) if p.name() == "sleep"]
+
+        found = until(sleepers)
+        building.terminate()
+    until(lambda: not found[0].is_running() or found[0].status() == "zombie", seconds=5)
 
 
 @pytest.fixture

@@ -46,6 +46,8 @@ def _next_steps(facts: dict[str, int]) -> dict[str, str]:
     """With figures, where the log has stated the settings."""
     context, layers = facts.get("context", 0), facts.get("layers", 0)
     fewer = f"-ngl {layers * 4 // 5}" if layers else "a lower -ngl"
+    if facts.get("layers") == 0:  # a card still takes prefill's larger products
+        fewer, facts = "--device none", facts | {"experts": 0}
     experts = {None: " (with experts, a higher --n-cpu-moe)", 0: ""}.get(facts.get("experts"))
     return {
         "smaller_context": f"-c {context // 2}" if context > 512 else "a smaller context (-c)",

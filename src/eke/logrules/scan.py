@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from eke.logrules.rules import Pattern, Rule
 
 NEAR = 60  # lines within which two matches are taken for one event
-_MANY = 2000  # matches in a block
+_MANY = 300  # matches in a block
 _JUST = 3  # lines from a failure to what mends it
 _KEPT, _REACH = 8, 200  # lines for a rule, and bytes before a match
 _LETTERS = bytes(b if chr(b) in string.ascii_lowercase else 32 for b in range(256))
@@ -29,6 +29,7 @@ class Hit:
     lines: list[tuple[int, str]] = field(default_factory=list)  # the last few, with their numbers
     amounts: tuple[int, int, int] = (0, 0, 0)  # captured numbers: how many, their sum, the largest
     lead: str = ""  # the text just before those lines
+    explained: list[str] = field(default_factory=list)  # the lines of the hits that it hides
     facts: dict[str, int] = field(default_factory=dict)  # as they stood at its last line
 
 
@@ -93,7 +94,8 @@ class _Block:
     def _may_hold(self, pattern: Pattern) -> bool:
         if not pattern.words:
             return self._holds(pattern.start, self.lower)
-        if not all(self._holds(word, self._words) for word in pattern.words):
+        longest_first = sorted(pattern.words, key=len, reverse=True)  # the likeliest to be absent
+        if not all(self._holds(word, self._words) for word in longest_first):
             return False
         return len(pattern.words) == 1 or self._holds(b" ".join(pattern.words), self._prose)
 
@@ -169,6 +171,8 @@ def _telling(hits: list[Hit]) -> tuple[Hit, ...]:
         meant = mended or hit.rule.id in other.rule.explains
         return meant and other is not hit and near(hit.first, other) and near(hit.last, other)
 
+    for hit in hits:
+        hit.explained = [text for o in hits if explained(o, hit) for _, text in o.lines]
     left = [hit for hit in hits if hit.rule.id and not any(explained(hit, o) for o in hits)]
     if any(h.rule.severity == "error" and not (h.rule.last_resort or h.rule.vague) for h in left):
         left = [hit for hit in left if not hit.rule.last_resort]

@@ -22,7 +22,12 @@ def finding(hit: Hit, values: Mapping[str, str] | None = None) -> Finding:
     """`values` fill the names in braces in a rule's texts."""
     rule, lines = hit.rule, [_bare(text) for _, text in hit.lines]
     case = next(
-        (c for c in rule.cases if any(map(c.when.search, [hit.lead] if c.lead else lines))), None
+        (
+            c
+            for c in rule.cases
+            if any(map(c.when.search, [hit.lead] if c.lead else lines + hit.explained))
+        ),
+        None,
     )
     telling = [line for line in lines if case and case.when.search(line)]
     quoted = list(dict.fromkeys([lines[0], *telling[:1], lines[-1]]))[:_QUOTED]

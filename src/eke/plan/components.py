@@ -20,11 +20,11 @@ _PARTS = {
 }
 # Otherwise a file's role is the first that some tensor's name shows.
 _SIGNS = {
-    "adapter": r"lora[_.](up|down|[AB])\b|lokr_|hada_w1|^control_model\.|controlnet_|input_hint",
+    "adapter": r"lokr_|hada_w1|^control_(model|layers)\.|controlnet_|input_hint|ip_adapter",
     "diffusion model": r"(double|single|joint|input|transformer)_blocks\.|t_embedder|adaln"
-    r"|time(step)?_(in\b|emb|text|proj)",
+    r"|^(?!(de|en)coder\.).*time(step)?_(in\b|emb|text|proj)",
     "VAE": r"^(decoder|encoder)\.(conv_?(in|1)|up|down|mid)|quant_conv|taesd",
-    "text encoder": r"embed_tokens|token_embd|token_embedding|word_embed"
+    "text encoder": r"embed_tokens|token_embd|(?<!textual\.)token_embedding|word_embed"
     r"|^shared\.weight|encoder\.block\.",
     "image encoder": r"vision_model\.|^visual\.|^v\.blk\.",
 }
@@ -86,7 +86,11 @@ def _split(name: str, weights: list[Weight]) -> list[Component]:
     if len(parts.keys() - {""}) < 2:
         listing = "\n".join(weight.name for weight in weights)
         signs = (r for r, sign in _SIGNS.items() if re.search(sign, listing, re.I | re.M))
-        parts = {next(signs, max(parts) or "unknown"): weights}
+        lora = (
+            sum(w.size for w in weights if "lora" in w.name.lower())
+            > sum(w.size for w in weights) / 2
+        )
+        parts = {"adapter" if lora else next(signs, max(parts) or "unknown"): weights}
     elif loose := parts.pop("", None):  # such as a noise schedule
         parts.setdefault("diffusion model", []).extend(loose)
     return [Component(name, role, _kinds(its)) for role, its in parts.items()]

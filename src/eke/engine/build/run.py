@@ -1,11 +1,13 @@
 """Follows a recipe, and registers the result as an engine."""
 
+import contextlib
 import json
 import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+import psutil
 from filelock import FileLock, Timeout
 
 from eke.engine.build.recipe import PROGRAMS, Recipe
@@ -15,6 +17,7 @@ from eke.engine.process import Process
 from eke.errors import EkeError, EngineError
 from eke.files import check_room, data_dir, replacing
 from eke.hardware import Machine
+from eke.hardware.peak import family
 from eke.hardware.sizes import GIB
 from eke.progress import QUIET, Progress
 
@@ -114,12 +117,26 @@ def _programs(build: Path) -> list[str]:
     return [name for name in PROGRAMS if name in names]
 
 
+def _stop(process: Process) -> None:
+    """Ninja gives each compiler a process group of its own, which the tether does not reach."""
+    compilers = []
+    with contextlib.suppress(psutil.Error):
+        compilers = [] if process.ended() else family(process.pid)
+    process.stop()
+    for member in compilers:
+        with contextlib.suppress(psutil.Error):
+            member.kill()
+
+
 def _step(argv: Sequence[str], doing: str, progress: Progress) -> None:
     progress.doing(doing)
-    with Process(argv, {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}) as process:
+    process = Process(argv, {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"})
+    try:
         while not process.ended(within=1):
             if counts := _DONE.findall(process.log()[-20_000:]):
                 progress.doing(doing, int(counts[-1][0]) / int(counts[-1][1] or 100))
+    finally:
+        _stop(process)
     if process.exit_code:
         lines, why, fix = process.log().splitlines(), "it gave no reason", "Run this again."
         for pattern, cure in reversed(_FAILURES):

@@ -43,6 +43,12 @@ class Source:
             raise BadInput(f"There is no {found}. Give llama.cpp's folder, or an archive of it.")
         if ref and not (found / ".git").exists():
             raise BadInput(f"{found} is no git clone, so it has no {ref}. Drop --ref.")
+        if (
+            ref
+            and shutil.which("git")
+            and not output(["git", "-C", found, "rev-parse", "--verify", ref])
+        ):
+            raise BadInput(f"{found} has no {ref}. Fetch it there, or choose another --ref.")
         if found.is_file():
             with _members(found) as members:
                 _root(found, members)
