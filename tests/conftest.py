@@ -76,7 +76,9 @@ def build(machine, session_home):
     return get
 
 
-@pytest.fixture(params=["old", "packaged", pytest.param("new", marks=pytest.mark.native)])
+@pytest.fixture(
+    params=["packaged", *(pytest.param(n, marks=pytest.mark.native) for n in ("old", "new"))]
+)
 def engine(request, build):
     return build(request.param)
 

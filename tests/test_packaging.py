@@ -57,6 +57,7 @@ def test_from_a_wheel_built_from_the_source_archive(place, packaged):
     assert {"eke/serve/page.html", "eke/serve/page.js"} <= set(zipfile.ZipFile(wheel).namelist())
 
 
+@pytest.mark.native
 def test_from_a_git_url(place, packaged):
     eke = install(place, f"git+{(place / 'repo').as_uri()}", SKBUILD_CMAKE_BUILD_TYPE="Debug")
     assert eke("engine", "list", "--engine", packaged.path)["engines"][0]["attention"]["usable"]

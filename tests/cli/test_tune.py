@@ -20,11 +20,10 @@ QUICK = ["--quick", "--budget", 40]
 NARROW = ["--attention", "stock", "-fa", "on", "-t", 2, "-ub", 128, "-b", 128]
 
 
-@pytest.mark.parametrize(
-    "engine", ["packaged", pytest.param("new", marks=pytest.mark.native)], indirect=True
-)
+@pytest.mark.native
+@pytest.mark.parametrize("engine", ["packaged", "new"], indirect=True)
 def test_tunes_the_sample_and_stores_everything(eke, engine, sample, machine):
-    found = eke.json("tune", sample.path, "--engine", engine.path, *TURN, "--budget", 20)
+    found = eke.json("tune", sample.path, "--engine", engine.path, *TURN, "--budget", 40)
     assert found["command"][:3] == [str(engine.server), "-m", str(sample.path)]
     assert not {"--host", "--port"} & set(found["command"])
     for side in (found["baseline"], found["best"]):

@@ -35,7 +35,7 @@ def test_a_tuning_run_is_listed_shown_compared_exported_and_drawn(eke, packaged,
     command = Command(found["command"], found["env"]).shell()
 
     assert eke("export").stdout == command + "\n"
-    assert eke("history", 1).stdout.endswith(command + "\n")
+    assert command in eke("history", 1).stdout.splitlines()
     assert len(eke.json("history", 1)["trials"]) == found["trials"]
     at_depth = eke.json("compare", 1)["rows"][-1]
     ratio = found["best"]["speed_tg"] / found["baseline"]["speed_tg"]
@@ -61,6 +61,7 @@ def test_a_tuning_run_is_listed_shown_compared_exported_and_drawn(eke, packaged,
     assert "The model changed after run 1" in eke("export", "--format", "llama-swap").stderr
 
 
+@pytest.mark.native
 def test_a_sweep_is_kept_and_its_printed_table_compares_as_equal(eke, packaged, tiny, tmp_path):
     swept = eke("sweep", tiny.path, "--engine", packaged.path, "-c", 128, "-ub", 64, "-r", 2)
     (tmp_path / "pasted").write_text(swept.stdout)

@@ -12,6 +12,7 @@ import pytest
 from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
+from eke.serve import choose
 from eke.settings import Settings
 from eke.store import History
 from tests.browser import chromium
@@ -165,6 +166,16 @@ def test_the_profile_is_used_under_the_users_flags_unless_it_is_stale(serve, bui
         False,
         True,
     )
+
+
+@pytest.mark.parametrize(("verdict", "attention"), [("out of time", "eke"), ("slower", "stock")])
+def test_a_kernel_that_tune_never_judged_is_used(packaged, tiny, machine, verdict, attention):
+    result = {"rejected": [{"verdict": verdict, "settings": {"attention": "eke"}}]}
+    with History() as history:
+        run = history.start_run("tune", tiny, machine, packaged, WORKLOAD)
+        history.finish_run(run, result, Settings(context=4096, attention="stock"), TAKEN)
+    choice = choose(tiny)
+    assert (choice.source, choice.settings.attention) == ("the profile of run 1", attention)
 
 
 @pytest.mark.parametrize(

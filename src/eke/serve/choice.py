@@ -1,7 +1,9 @@
 """What to serve with: the tuned profile, else the plan, under the user's own flags."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 from eke.engine import Engine, list_engines, open_engine
 from eke.engine.choice import choose_attention
@@ -90,6 +92,8 @@ def _profile(
     try:
         with History() as history:
             profile = history.profile(model, machine, engine)
+            if profile and _left_kernel_open(history.run(profile.run).result or {}, profile):
+                profile = replace(profile, settings=replace(profile.settings, attention=None))
     except EkeError as error:
         findings.append(Finding("profile-unused", "warning", str(error), ""))
         return None
@@ -101,3 +105,10 @@ def _profile(
         findings.append(Finding("stale-profile", "warning", evidence, "Tune again."))
         return None
     return profile
+
+
+def _left_kernel_open(result: Mapping[str, Any], profile: Profile) -> bool:
+    """A run that had no time to judge eke's kernel is no reason to serve without it."""
+    late = (step for step in result.get("rejected", ()) if step["verdict"] == "out of time")
+    stock = profile.settings.attention == "stock" and profile.settings.flash_attn != "off"
+    return stock and any(step.get("settings", {}).get("attention") == "eke" for step in late)

@@ -117,11 +117,6 @@ def _keep(history: History, result: Tuning, alike: list[Run], machine: Machine) 
             )
             kept = Finding("profile-kept", "info", evidence, f"eke export {run.id} prints it.")
             result, saved = replace(result, findings=(*result.findings, kept)), False
-    if saved and not outcome.settled and outcome.settings == outcome.baseline_settings:
-        # As a profile, the engine's defaults would keep eke's kernel out of eke serve.
-        evidence = "The run ended before it could show a gain, so it leaves no profile."
-        none = Finding("no-profile", "info", evidence, "")
-        result, saved = replace(result, findings=(*result.findings, none)), False
     result = replace(result, saved=saved)
     winner = stamp(setup.model, setup.engine, machine)
     best = outcome.settings if saved else None
