@@ -12,6 +12,8 @@ from tests.lazytools.home import TOOLS
 from tests.prompting.thinker import thinker
 from tests.serve.served import assistant, said, text, user
 
+BRIEF = {"max_tokens": 1, "ignore_eos": False}  # newer builds refuse that beside tools
+
 
 def system(content):
     return {"role": "system", "content": content}
@@ -20,7 +22,7 @@ def system(content):
 def missed(server, messages, **more):
     """The miss that this request had, with its reply."""
     before = server.status()["misses"]
-    reply = server.chat(messages, **{"max_tokens": 1} | more)
+    reply = server.chat(messages, **BRIEF | more)
     new = [miss for miss in server.status()["misses"] if miss not in before]
     assert len(new) <= 1
     return new and new[0] | {"reply": reply}
@@ -73,7 +75,7 @@ def test_what_a_client_changes(serve, engine, twin, preset, home):
         ),
         ("changed-system-prompt", "messages[0]", edited(0, f"Be brief. {rules}"), (0, 1, 2)),
     ]:
-        server.chat(talk, tools=tools, max_tokens=1)
+        server.chat(talk, tools=tools, **BRIEF)
         miss = missed(server, messages, tools=[tools[i] for i in order])
         assert (miss["cause"], place in miss["evidence"]) == (cause, True), miss
 
