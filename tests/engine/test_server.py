@@ -7,7 +7,7 @@ import pytest
 
 from eke.engine import Server, logs, open_engine
 from eke.engine.process import describe_exit, run
-from eke.engine.server import Refused
+from eke.engine.server import LOAD_TRIES, Refused
 from eke.errors import BadInput, EngineError, EngineTimeout
 from eke.settings import Settings
 
@@ -96,6 +96,33 @@ def test_the_engines_own_complaint_is_passed_on(engine, tiny):
         Server(engine, tiny, Settings(extra=("--nonsense",)))
     with pytest.raises(EngineError, match=r"while loading the model: .*absent\.gguf"):
         Server(engine, tiny, Settings(context=512, extra=("--lora", "absent.gguf")))
+
+
+@pytest.mark.parametrize(("silent", "said"), [(2, "no such device"), (9, "it gave no reason")])
+def test_a_load_that_lost_its_reason_is_made_again(wrapped, tiny, tmp_path, silent, said):
+    folder = wrapped(
+        f"""case "$*" in *" -c 512"*)
+        echo >> '{tmp_path}/tries'; echo "0.00.046.854 I srv start: binding port"
+        [ $(wc -l < '{tmp_path}/tries') -gt {silent} ] && echo "error: no such device"
+        exit 1;; esac"""
+    )
+    with pytest.raises(EngineError, match=said):
+        Server(open_engine(folder), tiny, Settings(context=512))
+    assert (tmp_path / "tries").read_text() == "\n" * min(silent + 1, LOAD_TRIES)
+
+
+@pytest.mark.parametrize(
+    ("cause", "starved"),
+    [
+        ("CUDA error: the resource allocation failed", True),
+        ("Requested buffer size exceeds device buffer size limit", True),
+        ("what():  std::bad_alloc", True),
+        ("failed to allocate graph", True),
+        ("GGML_ASSERT(x) failed", False),
+    ],
+)
+def test_a_trial_is_judged_by_the_logs_rules_too(cause, starved):
+    assert logs.out_of_memory(f"llama.cpp died of SIGABRT during a request: {cause}.") == starved
 
 
 @pytest.mark.parametrize(("flash", "on"), [(None, True), ("on", True), ("off", False)])

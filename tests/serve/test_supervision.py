@@ -158,7 +158,8 @@ def test_restarts_back_off_and_requests_wait_through_them(serve, wrapped, tmp_pa
 
 
 def test_an_engine_that_never_loads_ends_the_command_and_leaves_a_record(eke, wrapped, tiny, home):
-    folder = wrapped('case "$*" in *--metrics*) echo "error: no such device"; exit 1;; esac')
+    at_last = f"mkdir '{home}/lost its reason' 2>&- || echo 'error: no such device'"
+    folder = wrapped(f'case "$*" in *--metrics*) {at_last}; exit 1;; esac')
     done = eke("serve", tiny.path, "--engine", folder, "--port", 0)
     assert (done.returncode, "no such device" in done.stderr.splitlines()[-1]) == (1, True)
     assert len(records(home)) == 1

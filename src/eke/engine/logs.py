@@ -63,10 +63,23 @@ def cause(log: str, vague: bool = True) -> str:
     return NO_CAUSE
 
 
+def cut_short(log: str) -> bool:
+    """Whether a server that gave up loading left before it had said why.
+
+    Some builds exit without waiting for the thread that writes their log.
+    """
+    last = log.rstrip().rpartition("\n")[2]
+    return "exiting due to" not in log and (cause(log) == NO_CAUSE or bool(_PREFIX.match(last)))
+
+
 def out_of_memory(failure: str) -> bool:
     """By an EngineError's text. The kernel's last resort, SIGKILL, leaves nothing in the log."""
-    signs = r"out ?of ?(device|host)? ?memory|bad_alloc|(failed|unable) to allocate|SIGKILL"
-    return bool(re.search(signs, failure, re.IGNORECASE))
+    from eke.engine.diagnosis import scan_text  # which brings numpy
+
+    # These would be too rash for a whole log, but this text is known to be why the engine died.
+    loose = r"out ?of ?(device|host)? ?memory|(failed|unable) to allocate|SIGKILL"
+    known = any(hit.rule.memory for hit in scan_text(failure).hits)
+    return known or bool(re.search(loose, failure, re.IGNORECASE))
 
 
 def devices(listing: str) -> tuple[Device, ...]:

@@ -22,6 +22,8 @@ from eke.settings import Settings
 
 TIME_LIMIT = 1800.0  # seconds for a load or a request, unless the caller has a better figure
 NO_LIMIT = 1e6  # for a caller that judges hangs itself
+LOAD_TRIES = 5  # while the engine loses its reason, as it may a third of the time on a busy machine
+_SOON = 15  # seconds; a longer load is too costly to repeat for that
 _JSON = {"Content-Type": "application/json"}
 
 
@@ -74,13 +76,24 @@ class Server:
         self._http = httpx.Client(
             base_url=self.url, headers=self.headers, trust_env=False, verify=False
         )
-        self.process = Process(argv, env, output)
-        try:
-            if not output:
-                self.await_ready(limit)
-        except BaseException:
-            self.close(grace=0)
-            raise
+        deadline = time.monotonic() + limit
+        for left in reversed(range(LOAD_TRIES)):
+            self.process, self._started = Process(argv, env, output), time.monotonic()
+            try:
+                if not output:
+                    self.await_ready(deadline - self._started)
+                return
+            except BaseException as error:
+                if not (left and isinstance(error, EngineError) and self.lost_its_reason):
+                    self.close(grace=0)
+                    raise
+                self.process.stop(grace=0)
+
+    @property
+    def lost_its_reason(self) -> bool:
+        """After a failed load: whether another is worth making, to learn why."""
+        soon = time.monotonic() - self._started < _SOON
+        return soon and self.process.exit_code == 1 and logs.cut_short(self.process.log())
 
     def await_ready(self, limit: float = TIME_LIMIT) -> None:
         deadline = time.monotonic() + limit

@@ -9,6 +9,7 @@ from dataclasses import asdict
 import aiohttp
 
 from eke.engine.rolling import RollingLog
+from eke.engine.server import LOAD_TRIES
 from eke.errors import BadInput, EkeError, EngineError
 from eke.serve import deaths, stepdown
 from eke.serve.choice import Choice
@@ -41,7 +42,7 @@ class Supervisor:
         self.life: Life | None = None
         self.last_death = ""
         self._changed = asyncio.Event()
-        self._failed_loads = 0
+        self._failed_loads, self._tries_left = 0, LOAD_TRIES - 1
         self._starved = deque[float](maxlen=2)
 
     async def ready(self) -> Life:
@@ -98,6 +99,9 @@ class Supervisor:
         try:
             await self._load(life, first)
             await watching
+            if first and not life.loaded and self._tries_left and life.server.lost_its_reason:
+                self._tries_left -= 1
+                return None
             self._become("restarting" if life.loaded else self.state)
             death = await asyncio.to_thread(self._record, life)
         finally:
