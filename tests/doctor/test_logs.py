@@ -2,8 +2,10 @@
 
 # ruff: noqa: E501
 
+import base64
 import gzip
 import json
+import random
 import subprocess
 import textwrap
 import tracemalloc
@@ -12,7 +14,8 @@ from pathlib import Path
 import pytest
 
 from eke.doctor import check_log
-from eke.engine import Server
+from eke.engine import Server, logs
+from eke.engine.diagnosis import findings_of, scan_log
 from eke.engine.process import run
 from eke.logrules.blocks import BLOCK
 from eke.settings import Settings
@@ -196,7 +199,9 @@ def test_a_real_engines_logs(engine, tiny, tmp_path):
         if content:
             path.write_bytes(content)
         limited = ["sh", "-c", 'ulimit -v 8000000; exec "$@"', "sh", str(engine.server)]
-        process = run([*limited, "-m", str(path), "--port", "0", *words], engine.env, "failing")
+        argv = [*limited, "-m", str(path), "--port", "0", *words]
+        runs = (run(argv, engine.env, "failing") for _ in range(20))
+        process = next(process for process in runs if not logs.cut_short(process.log()))
         found = check_log(process.log_path)[0]
         assert ids(found) == [expected], process.log()[-1500:]
     assert "KV cache (30.5 GiB on CPU)" in found[0].evidence
@@ -215,6 +220,27 @@ def test_memory_stays_constant_and_no_line_is_lost_between_blocks(tmp_path):
     assert (ids(found), lines) == ([RUN, "windows-abort"], BLOCK // len(filler) + 200_002)
     assert f"Line {BLOCK // len(filler) + 1:,}:" in found[0].evidence
     assert peak < 24 * BLOCK < path.stat().st_size
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "CUDA error: out of memory\n  current device: 0\n  cudaMemGetInfo(free, total)",
+        "Failed to allocate pinned memory.\nvk::Device::allocateMemory: ErrorOutOfDeviceMemory",
+        f"CPU output buffer size = 1 MiB\n{NO_ROOM}",
+        "the provided PTX was compiled\nwith an unsupported toolchain",
+    ],
+)
+def test_a_cut_between_blocks_changes_nothing(text):
+    lines = f"{text}\n".encode().splitlines(keepends=True)
+    whole = findings_of(scan_log([b"".join(lines)]))
+    for cut in range(1, len(lines)):
+        assert findings_of(scan_log([b"".join(lines[:cut]), b"".join(lines[cut:])])) == whole
+
+
+def test_encoded_data_hides_no_failure_and_makes_none(check):
+    image = base64.encodebytes(random.Random(1).randbytes(BLOCK // 3)).decode()
+    assert ids(check(f"{image}{'Ab9/' * 9}SIGKILL+{'x' * 30}\n{NO_ROOM}\n{image}")) == [LOAD]
 
 
 def test_the_command(eke, tiny, tmp_path):

@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from eke.engine import list_engines
-from eke.engine.build import Source, build_engine, make_recipe, toolkit
+from eke.engine.build import Source, build_engine, make_recipe, toolkit, tools
 from eke.engine.build.source import REPOSITORY, unpack
 from eke.engine.install import RECEIPT, variants_of
 from eke.errors import EkeError
@@ -163,6 +163,22 @@ def test_the_toolkit_suits_the_cards_and_the_driver(machine, toolkits, tmp_path)
     assert "-DGGML_CUDA_FORCE_MMQ=ON" in both.commands()[-2]
     with pytest.raises(EkeError, match=r"There is no C\+\+ compiler"):
         build_engine(both, machine)
+
+
+def test_vulkan_names_what_it_lacks(tmp_path, monkeypatch):
+    monkeypatch.setattr(tools, "_PREFIXES", ())
+    monkeypatch.delenv("VULKAN_SDK", raising=False)
+    for name in ("PATH", "CMAKE_PREFIX_PATH"):
+        monkeypatch.setenv(name, str(tmp_path))
+    for name, lacked in [
+        ("glslc", "glslc and libvulkan-dev and spirv-headers"),
+        ("include/vulkan/vulkan.h", "libvulkan-dev and spirv-headers"),
+        ("include/spirv/unified1/spirv.hpp", "spirv-headers"),
+    ]:
+        assert (tools.vulkan().found, tools.vulkan().fix.endswith(f"or {lacked}.")) == (None, True)
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch(0o755)
+    assert tools.vulkan().found == str(tmp_path / "glslc")
 
 
 def test_bad_input(eke, source, tmp_path):

@@ -3,7 +3,7 @@
 import functools
 import re
 import string
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,6 +15,9 @@ NEAR = 60  # lines within which two matches are taken for one event
 _MANY = 300  # matches in a block
 _JUST = 3  # lines from a failure to what mends it
 _KEPT, _REACH = 8, 200  # lines for a rule, and bytes before a match
+_SEAM = 4096  # bytes on each side of a cut between blocks in which a match may lie
+_WORDY = 100_000  # bytes of different words; a block of prose has fewer
+_ENCODED = re.compile(rb"[a-z0-9+/]{60,}")
 _LETTERS = bytes(b if chr(b) in string.ascii_lowercase else 32 for b in range(256))
 # A verbose server prints its users' prompts, which may well quote an error.
 _QUOTED = [Pattern.of(rf'{key}(?:\\?": ?\\?"|: ["{{])') for key in ("content", "prompt", "request")]
@@ -44,8 +47,9 @@ def scan(
 ) -> Scan:
     """Each of `facts` captures a number, such as a setting that the log states."""
     hits, known, before, open_end = dict[Rule, Hit](), dict[str, int](), 0, False
-    for data in filter(None, blocks):
-        block = _Block(data, before)
+    patterns, lead = [pattern for rule in rules for pattern in rule.patterns], b""
+    for data in _unbroken(filter(None, blocks), patterns):
+        block, lead = _Block(data, before, lead), data[-2 * _REACH :]
         for rule in rules:
             if found := block.claim(rule):
                 hit = hits.setdefault(rule, Hit(rule))
@@ -55,6 +59,25 @@ def scan(
         known |= block.facts(facts or {}, len(data))
         before, open_end = before + data.count(b"\n"), not data.endswith(b"\n")
     return Scan(_telling(list(hits.values())), before + open_end)
+
+
+def _unbroken(blocks: Iterable[bytes], patterns: Sequence[Pattern]) -> Iterator[bytes]:
+    """Moves each cut that would divide a match of several lines to after its last."""
+    held = b""
+    for data in blocks:
+        if held:
+            seam, text = min(len(held), _SEAM), (held[-_SEAM:] + data[:_SEAM]).lower()
+            found = (m for p in patterns if p.start in text for m in p.regex.finditer(text))
+            cut = seam
+            for start, end in sorted(map(re.Match.span, found)):
+                if start < cut < end:
+                    cut = text.find(b"\n", end - 1) + 1 or len(text)
+            yield held + data[: cut - seam]
+            held = data[cut - seam :]
+        else:
+            held = data
+    if held:
+        yield held
 
 
 @dataclass(frozen=True)
@@ -67,12 +90,19 @@ class _Found:
 class _Block:
     """Matches are handled in arrays, since a log may repeat one failure a million times."""
 
-    def __init__(self, data: bytes, before: int) -> None:
-        self.data, self.lower, self.before = data, data.lower(), before
-        # A block has few different words, so looking among them spares most searches of it.
+    def __init__(self, data: bytes, before: int, lead: bytes) -> None:
+        """`before` counts the lines of earlier blocks, and `lead` is the end of the last."""
+        self.data, self.lower, self.before, self._lead = data, data.lower(), before, lead
+        self._has: dict[bytes, bool] = {}
+        self._index()
+        if len(self._words) > _WORDY:  # as with an image in base64, which no rule is about
+            self.lower = _ENCODED.sub(lambda run: bytes(len(run[0])), self.lower)
+            self._index()
+
+    def _index(self) -> None:
+        """A block has few different words, so looking among them spares most searches of it."""
         self._all_words = self.lower.translate(_LETTERS).split()
         self._words = b" ".join(set(self._all_words))
-        self._has: dict[bytes, bool] = {}
 
     @functools.cached_property
     def _ends(self) -> NDArray[np.intp]:
@@ -141,7 +171,8 @@ class _Block:
         if own := [
             at for at, line in zip(found.places[1:], lines, strict=True) if line == hit.lines[0]
         ]:
-            hit.lead = self.data[max(0, own[0] - 2 * _REACH) : own[0]].decode(errors="replace")
+            lead = self._lead + self.data[max(0, own[0] - 2 * _REACH) : own[0]]
+            hit.lead = lead[-2 * _REACH :].decode(errors="replace")
         count, total, most = hit.amounts
         numbers = found.amounts
         hit.amounts = count + len(numbers), total + sum(numbers), max([most, *numbers])

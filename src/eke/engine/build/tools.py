@@ -12,6 +12,8 @@ from pathlib import Path
 from eke.hardware.commands import output
 
 _CMAKE = (3, 21)  # what llama.cpp's HIP backend needs; the others need less
+_PREFIXES = ("/usr", "/usr/local", "/opt/homebrew")
+_VULKAN_HEADERS = {"libvulkan-dev": "vulkan/vulkan.h", "spirv-headers": "spirv/unified1/spirv.hpp"}
 
 
 @dataclass(frozen=True)
@@ -73,12 +75,14 @@ def generator() -> tuple[Need, list[str]]:
 def vulkan() -> Need:
     sdk = os.environ.get("VULKAN_SDK")
     path = shutil.which("glslc") or (shutil.which("glslc", path=Path(sdk, "bin")) if sdk else None)
-    headers = sdk or any(Path(p, "include/vulkan/vulkan.h").exists() for p in _PREFIXES)
-    fix = "Vulkan's compiler or headers are missing. Install its SDK, or glslc, libvulkan-dev and "
-    return Need("Vulkan SDK", path if headers else None, f"{fix}spirv-headers.")
-
-
-_PREFIXES = ("/usr", "/usr/local", "/opt/homebrew")
+    roots = [*os.environ.get("CMAKE_PREFIX_PATH", "").split(os.pathsep), *_PREFIXES]
+    lacked = ["glslc"] * (not path) + [
+        package
+        for package, header in _VULKAN_HEADERS.items()
+        if not (sdk or any(Path(root, "include", header).exists() for root in roots if root))
+    ]
+    fix = f"Vulkan's build tools are missing. Install its SDK, or {' and '.join(lacked)}."
+    return Need("Vulkan SDK", None if lacked else path, fix)
 
 
 def hip() -> tuple[Need, list[str]]:
