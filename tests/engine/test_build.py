@@ -167,18 +167,25 @@ def test_the_toolkit_suits_the_cards_and_the_driver(machine, toolkits, tmp_path)
 
 def test_vulkan_names_what_it_lacks(tmp_path, monkeypatch):
     monkeypatch.setattr(tools, "_PREFIXES", ())
-    monkeypatch.delenv("VULKAN_SDK", raising=False)
-    for name in ("PATH", "CMAKE_PREFIX_PATH"):
+    monkeypatch.delenv("CMAKE_PREFIX_PATH", raising=False)
+    for name in ("PATH", "VULKAN_SDK"):
         monkeypatch.setenv(name, str(tmp_path))
-    for name, lacked in [
-        ("glslc", "glslc and libvulkan-dev and spirv-headers"),
-        ("include/vulkan/vulkan.h", "libvulkan-dev and spirv-headers"),
-        ("include/spirv/unified1/spirv.hpp", "spirv-headers"),
+    for fix, name, release in [
+        ("or glslc and libvulkan-dev and spirv-headers.", "bin/glslc", 0),
+        ("or libvulkan-dev and spirv-headers.", "include/vulkan/vulkan_core.h", 239),
+        ("or spirv-headers.", "include/spirv/unified1/spirv.hpp", 0),
+        ("older than 1.3.272", "include/vulkan/vulkan_core.h", 272),
     ]:
-        assert (tools.vulkan().found, tools.vulkan().fix.endswith(f"or {lacked}.")) == (None, True)
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).touch(0o755)
-    assert tools.vulkan().found == str(tmp_path / "glslc")
+        need, _ = tools.vulkan()
+        assert (need.found, fix in need.fix) == (None, True), need
+        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"#define VK_HEADER_VERSION {release}\n")
+        path.chmod(0o755)
+    need, options = tools.vulkan()
+    assert (need.found, options[0]) == (
+        str(tmp_path / "bin" / "glslc"),
+        f"-DVulkan_INCLUDE_DIR={tmp_path / 'include'}",
+    )
 
 
 def test_bad_input(eke, source, tmp_path):

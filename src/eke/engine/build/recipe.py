@@ -110,11 +110,9 @@ def make_recipe(
     if chosen == "cuda":
         need, own, said = cuda_options(machine.gpus)
         needs, options, notes = [*needs, need], options + own, notes + said
-    elif chosen == "hip":
-        need, own = tools.hip()
+    elif chosen in ("hip", "vulkan"):
+        need, own = tools.hip() if chosen == "hip" else tools.vulkan()
         needs, options = [*needs, need], options + own
-    elif chosen == "vulkan":
-        needs.append(tools.vulkan())
     elif chosen == "metal" and machine.system != "Darwin":
         raise BadInput("Metal exists only on macOS. Choose another --backend.")
     jobs = jobs or max(1, min(machine.threads, memory.ram()[1] // _JOB_BYTES))
@@ -130,10 +128,10 @@ def _choose(machine: Machine, notes: list[str]) -> str:
         return "metal" if platform.machine() == "arm64" else "cpu"
     if "amd" in makers and tools.hip()[0].found:
         return "hip"
-    if makers and tools.vulkan().found:
+    if makers and tools.vulkan()[0].found:
         return "vulkan"
     if makers:
-        notes.append(f"This build leaves the graphics card out. {tools.vulkan().fix}")
+        notes.append(f"This build leaves the graphics card out. {tools.vulkan()[0].fix}")
     elif machine.system == "Windows":
         notes.append("For a card from AMD or Intel, add --backend vulkan.")
     return "cpu"

@@ -12,8 +12,9 @@ from pathlib import Path
 from eke.hardware.commands import output
 
 _CMAKE = (3, 21)  # what llama.cpp's HIP backend needs; the others need less
-_PREFIXES = ("/usr", "/usr/local", "/opt/homebrew")
-_VULKAN_HEADERS = {"libvulkan-dev": "vulkan/vulkan.h", "spirv-headers": "spirv/unified1/spirv.hpp"}
+_PREFIXES = ("/usr/local", "/opt/homebrew", "/usr")
+_VULKAN_HEADERS = ("vulkan/vulkan_core.h", "spirv/unified1/spirv.hpp")
+_VULKAN_RELEASE = 272  # brought VK_EXT_layer_settings; Debian 12 and Ubuntu 22.04 are older
 
 
 @dataclass(frozen=True)
@@ -72,17 +73,30 @@ def generator() -> tuple[Need, list[str]]:
     return Need("build tool", shutil.which("make"), fix), []
 
 
-def vulkan() -> Need:
-    sdk = os.environ.get("VULKAN_SDK")
-    path = shutil.which("glslc") or (shutil.which("glslc", path=Path(sdk, "bin")) if sdk else None)
-    roots = [*os.environ.get("CMAKE_PREFIX_PATH", "").split(os.pathsep), *_PREFIXES]
-    lacked = ["glslc"] * (not path) + [
-        package
-        for package, header in _VULKAN_HEADERS.items()
-        if not (sdk or any(Path(root, "include", header).exists() for root in roots if root))
+def vulkan() -> tuple[Need, list[str]]:
+    """The options name what was found, so that a build begun with an older SDK is not resumed."""
+    named = [
+        os.environ.get("VULKAN_SDK"),
+        *os.environ.get("CMAKE_PREFIX_PATH", "").split(os.pathsep),
     ]
-    fix = f"Vulkan's build tools are missing. Install its SDK, or {' and '.join(lacked)}."
-    return Need("Vulkan SDK", None if lacked else path, fix)
+    own = [Path(root) for root in named if root]
+    compilers = [*(shutil.which("glslc", path=root / "bin") for root in own), shutil.which("glslc")]
+    folders = [Path(root, "include") for root in (*own, *_PREFIXES)]
+    glslc = next(filter(None, compilers), None)
+    headers, spirv = (
+        next((f for f in folders if (f / h).is_file()), None) for h in _VULKAN_HEADERS
+    )
+    found = {"glslc": glslc, "libvulkan-dev": headers, "spirv-headers": spirv}
+    if lacked := " and ".join(package for package, path in found.items() if not path):
+        fix = f"Vulkan's build tools are missing. Install its SDK, or {lacked}."
+        return Need("Vulkan SDK", None, fix), []
+    assert headers
+    said = re.search(rb"VK_HEADER_VERSION (\d+)", (headers / _VULKAN_HEADERS[0]).read_bytes())
+    if said and int(said[1]) < _VULKAN_RELEASE:
+        fix = f"Vulkan's headers in {headers} are older than 1.3.{_VULKAN_RELEASE}."
+        return Need("Vulkan SDK", None, f"{fix} Install LunarG's SDK, and set VULKAN_SDK."), []
+    options = [f"-DVulkan_INCLUDE_DIR={headers}", f"-DVulkan_GLSLC_EXECUTABLE={glslc}"]
+    return Need("Vulkan SDK", glslc), options
 
 
 def hip() -> tuple[Need, list[str]]:
