@@ -10,7 +10,6 @@ from typing import Any
 import aiohttp
 from aiohttp import web
 
-from eke.engine import prompts
 from eke.errors import BadInput, EngineError
 from eke.lazytools import Toolbox
 from eke.serve import guard
@@ -21,7 +20,6 @@ from eke.serve.life import Life
 from eke.serve.misses import Misses
 from eke.serve.options import INTERVAL_HEADER, parse_interval
 from eke.serve.relay import Broken, Relay
-from eke.serve.rounds import Rounds
 from eke.serve.slots import Slots
 from eke.serve.supervisor import Supervisor, Unavailable
 
@@ -88,10 +86,8 @@ class Gateway:
 
     async def _work(self, job: Job, socket: bool) -> web.StreamResponse:
         outlet = job.relay.outlet
-        if self.toolbox and job.pinned and job.body and job.record.route in prompts.CHAT:
-            exchange = await asyncio.to_thread(self.toolbox.begin, job.body)
-            job.relay.rounds = Rounds(exchange) if exchange else None
-            job.next_round()
+        if self.toolbox:
+            await asyncio.to_thread(job.defer_tools, self.toolbox)
         tended = job.streams and (outlet.interval or job.relay.rounds)
         async with outlet.tended() if tended else contextlib.nullcontext():
             response = await self._with_slots(job, socket)

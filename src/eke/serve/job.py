@@ -10,7 +10,10 @@ from aiohttp import web
 
 from eke.engine import prompts
 from eke.engine.prompts import Prompt
+from eke.lazytools import Toolbox
+from eke.serve import dialects
 from eke.serve.relay import Relay
+from eke.serve.rounds import Rounds
 from eke.serve.stats import Record, now
 
 
@@ -25,12 +28,28 @@ class Job:
                 body = json.loads(data)
                 self.body, self.streams = body if known else None, body.get("stream") is True
         self.pinned = prompts.takes_one_slot(request.path, self.body)
+        self._take_stock()
+
+    def _take_stock(self) -> None:
+        """Of the request as its client has it, without hidden turns."""
         self._find_prompt()
-        chat = self.prompt.messages if self.prompt and request.path in prompts.CHAT else []
+        chat = self.prompt.messages if self.prompt and self.relay.route in prompts.CHAT else []
         self.opening = bool(chat) and all(message.get("role") != "assistant" for message in chat)
 
+    def defer_tools(self, toolbox: Toolbox) -> None:
+        """If that suits it. It blocks, to read the hidden turns."""
+        relay, route = self.relay, self.relay.route
+        body, dialect = self.body if self.pinned and route in prompts.CHAT else None, None
+        if route in dialects.ROUTES:
+            body, dialect = dialects.translate(route, self.data) or (None, None)
+        if body and (exchange := toolbox.begin(body)):
+            relay.rounds, relay.dialect = Rounds(exchange), dialect
+            self.body, self.pinned, self.streams = body, True, body.get("stream") is True
+            self._take_stock()
+            self.next_round()
+
     def _find_prompt(self) -> None:
-        route = self.relay.request.path
+        route = self.relay.route
         cached = self.pinned and self.body and prompts.can_be_cached(route, self.body)
         self.prompt = Prompt(route, self.body) if cached and self.body else None
 

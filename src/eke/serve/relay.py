@@ -13,9 +13,11 @@ from aiohttp import web
 from multidict import CIMultiDict
 from yarl import URL
 
+from eke.engine.prompts import CHAT
 from eke.engine.timings import Prefill, include, usage_counts
 from eke.serve import guard
 from eke.serve.deltas import Event, compact
+from eke.serve.dialects import Reply
 from eke.serve.gather import Gatherer
 from eke.serve.life import Life
 from eke.serve.outlet import Outlet
@@ -52,6 +54,7 @@ class Relay:
         self.request, self.session, self.counts = request, session, counts
         self.outlet = Outlet(request, interval)
         self.rounds: Rounds | None = None
+        self.dialect: Reply | None = None  # words the rounds' reply, for a client of another API
         self.spoke_at: float | None = None  # when the engine first said something
         self.streamed = False
         self.usage: dict[str, int] = {}
@@ -73,12 +76,18 @@ class Relay:
         """Once its headers are out."""
         return self.outlet.response
 
+    @property
+    def route(self) -> str:
+        """The engine's."""
+        return CHAT[1] if self.dialect else self.request.path
+
     def _onward(self, life: Life) -> tuple[URL, CIMultiDict[str]]:
         headers = _passed(self.request.headers, _ONE_HOP | _NOT_ONWARD)
         headers.update(life.server.headers)
         if self.counts:
             headers["Accept-Encoding"] = "identity"
-        return URL(life.server.url + self.request.rel_url.raw_path_qs, encoded=True), headers
+        target = self.route if self.dialect else self.request.rel_url.raw_path_qs
+        return URL(life.server.url + target, encoded=True), headers
 
     async def carry(self, life: Life, body: bytes, prefill: Prefill | None = None) -> None:
         (url, headers), self._prefill = self._onward(life), prefill
@@ -104,7 +113,7 @@ class Relay:
         if self.rounds and reply.status == 200:
             if not (document := await self.rounds.whole(json.loads(body))):
                 return
-            body = compact(document)
+            body = compact(self.dialect.whole(document) if self.dialect else document)
         elif self.rounds:
             self.rounds.done = True
         await self.outlet.whole(reply.status, _passed(reply.headers, _ONE_HOP), body)
@@ -121,12 +130,12 @@ class Relay:
             if not data:
                 break
         # An engine that is asked to stop ends its streams as if all were well.
-        if self.request.path.endswith(("completion", "completions")) and not self.complete:
+        if self.route.endswith(("completion", "completions")) and not self.complete:
             raise Broken
         self.complete = True
         await self._write(reply, b"")
         if self.rounds:
-            await self.outlet.send(await self.rounds.rest())
+            await self._send(await self.rounds.rest())
 
     def _read(self, life: Life, events: bytes) -> bytes:
         if b"data:" in events or b"error:" in events:  # else only comments
@@ -144,7 +153,10 @@ class Relay:
         if self.rounds:
             events = b"".join(map(self.rounds.sift, Event.parse(events)))
             self.repeatable = not (self.rounds.spoke or self.rounds.done)
-        if events:
+        await self._send(events)
+
+    async def _send(self, events: bytes) -> None:
+        if events := self.dialect.events(events) if self.dialect else events:
             await self.outlet.send(events)
 
     def _counted_line(self, line: bytes) -> bytes:
