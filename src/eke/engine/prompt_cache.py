@@ -16,8 +16,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from eke.engine import snapshots
 from eke.engine.server import NO_LIMIT, Refused, Server
 from eke.engine.snapshot_store import MAX_BYTES, VERSION, SnapshotStore, layout, name_of
@@ -35,6 +33,15 @@ def cache_folder() -> Path:
 def listed(folder: Path | None = None) -> list[dict[str, Any]]:
     """The manifests, each with the time when it was last `used`, the latest first."""
     return sorted(_manifests(folder or cache_folder()), key=lambda found: -found["used"])
+
+
+def sizes() -> list[int]:
+    """Of the snapshots, without reading their manifests."""
+    found = []
+    for state in cache_folder().glob("*.state"):
+        with contextlib.suppress(OSError):  # it has just been removed
+            found.append(state.stat().st_size)
+    return found
 
 
 def _manifests(folder: Path) -> Iterator[dict[str, Any]]:
@@ -85,10 +92,8 @@ class PromptCache:
         self.server, self.store = server, SnapshotStore(folder, max_bytes)
         self.rewinds = dissect(server.model).rewinds(server.settings.swa_full)
         self._lock = threading.Lock()
-        for partial in folder.glob("*-*.partial"):  # of a server that was killed
-            owner = partial.name.partition("-")[0]
-            if owner.isdecimal() and not psutil.pid_exists(int(owner)):
-                partial.unlink(missing_ok=True)
+        for partial in filter(snapshots.orphaned, folder.glob("*-*.partial")):
+            partial.unlink(missing_ok=True)
         self.refresh()
 
     def refresh(self) -> None:

@@ -17,7 +17,7 @@ from pathlib import Path
 from eke.engine import logs, snapshots
 from eke.engine.passed import absorb, read_passed
 from eke.engine.server import TIME_LIMIT, Refused, Server
-from eke.engine.speculation import has_draft_cache
+from eke.engine.speculation import has_draft_cache, loses_draft_cache
 from eke.engine.words import lasting_words
 from eke.errors import BadInput
 from eke.files import replacing
@@ -31,9 +31,9 @@ def layout(server: Server) -> str | None:
     """All that decides what a saved state's bytes mean. None if a file would leave some out."""
     settings = absorb(server.settings)
     passed, draft = read_passed(settings), None
+    if loses_draft_cache(server.engine, settings):
+        return None
     if has_draft_cache(settings):
-        if not server.engine.support.habits.saves_draft:
-            return None
         draft = [passed.mtp, passed.draft_cache, passed.draft and _stamp(str(passed.draft))]
     facts = [
         server.engine.identity,

@@ -21,14 +21,18 @@ from eke.files import data_dir
 from eke.settings import MAX_CONTEXT
 
 
+def orphaned(path: Path) -> bool:
+    """Whether its name begins with the id of a process that has gone."""
+    owner = path.name.partition("-")[0]
+    return owner.isdecimal() and not psutil.pid_exists(int(owner))
+
+
 @contextlib.contextmanager
 def snapshot_folder() -> Iterator[Path]:
     """A private folder for one run. Those of killed runs, gigabytes each, are cleared first."""
     root = data_dir("cache", "snapshots")
-    for folder in root.iterdir():
-        owner = folder.name.partition("-")[0]
-        if owner.isdecimal() and not psutil.pid_exists(int(owner)):
-            shutil.rmtree(folder, ignore_errors=True)
+    for folder in filter(orphaned, root.iterdir()):
+        shutil.rmtree(folder, ignore_errors=True)
     with tempfile.TemporaryDirectory(
         prefix=f"{os.getpid()}-", dir=root, ignore_cleanup_errors=True
     ) as path:

@@ -32,6 +32,11 @@ def has_draft_cache(settings: Settings) -> bool:
     return bool(passed.draft or passed.mtp)
 
 
+def loses_draft_cache(engine: Engine, settings: Settings) -> bool:
+    """Whether a saved slot would lack it."""
+    return has_draft_cache(settings) and not engine.support.habits.saves_draft
+
+
 def kind_args(engine: Engine, kind: str, draft: Path | None = None) -> tuple[str, ...]:
     named = ("--spec-type", kind) if kind in engine.support.speculation else ()
     return (*named, "-md", str(draft)) if kind == DRAFT else named

@@ -12,6 +12,11 @@ def family(pid: int) -> list[psutil.Process]:
     return [process, *process.children(recursive=True)]
 
 
+def resident_bytes(pid: int) -> int:
+    """Of it and its descendants, with their mapped files."""
+    return sum(member.memory_info().rss for member in family(pid))
+
+
 class Peak:
     """Make it before the process starts. Backends keep what they take, so few looks are enough."""
 
@@ -22,7 +27,7 @@ class Peak:
 
     def look(self, pid: int) -> None:
         with contextlib.suppress(psutil.Error):
-            self.ram = max(self.ram, sum(member.memory_info().rss for member in family(pid)))
+            self.ram = max(self.ram, resident_bytes(pid))
         if self.cards:
             readings = zip(self.cards, self._free_before, nvidia_free_bytes(), strict=False)
             self.cards = [max(peak, before - now) for peak, before, now in readings]

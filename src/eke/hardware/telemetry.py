@@ -12,7 +12,7 @@ from typing import Any, Self
 import psutil
 
 from eke.hardware.gpu import nvml_cards
-from eke.hardware.peak import family
+from eke.hardware.peak import family, resident_bytes
 
 INTERVAL = 0.5  # seconds
 # NVML's reasons for a lowered clock. Its power cap is left out: a busy card normally meets that.
@@ -90,7 +90,7 @@ class Watch:
                 return
 
     def _look_at_memory(self) -> None:
-        self._read(None, "used", lambda: sum(p.memory_info().rss for p in family(self.pid)))
+        self._read(None, "used", lambda: resident_bytes(self.pid))
         for index, card in enumerate(self._cards):
             self._read(index, "memory", self._nvml.nvmlDeviceGetMemoryInfo, card)
 

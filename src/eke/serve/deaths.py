@@ -19,7 +19,7 @@ from eke.files import data_dir, replacing
 from eke.findings import Finding
 from eke.hardware.gpu import nvidia_free_bytes
 from eke.hardware.memory import ram
-from eke.hardware.peak import family
+from eke.hardware.peak import resident_bytes
 from eke.hardware.sizes import MIB
 from eke.logrules import Scan
 
@@ -38,7 +38,7 @@ class Reading:
 
 def read_memory(pid: int) -> Reading | None:
     with contextlib.suppress(psutil.Error):
-        if used := sum(member.memory_info().rss for member in family(pid)):
+        if used := resident_bytes(pid):
             return Reading(time.time(), used, ram()[1], nvidia_free_bytes())
     return None
 

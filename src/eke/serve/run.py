@@ -14,7 +14,7 @@ import aiohttp
 from aiohttp import web
 
 from eke.engine.rolling import RollingLog
-from eke.engine.speculation import has_draft_cache
+from eke.engine.speculation import loses_draft_cache
 from eke.errors import BadInput
 from eke.files import data_dir
 from eke.findings import Finding
@@ -42,7 +42,7 @@ async def listening(
 ) -> AsyncIterator[Service]:
     """The port is open at once, and requests wait for the engine. Leaving saves and stops."""
     findings = list(choice.findings)
-    saves = choice.engine.support.habits.saves_draft or not has_draft_cache(choice.settings)
+    saves = not loses_draft_cache(choice.engine, choice.settings)
     if options.cache_bytes and not saves:
         evidence = "This llama.cpp cannot save a draft's cache, so the cache on disk is off."
         findings.append(Finding("no-disk-cache", "warning", evidence, "A newer build can."))

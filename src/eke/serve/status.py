@@ -12,7 +12,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from eke.engine import server_command
-from eke.engine.prompt_cache import listed
+from eke.engine.prompt_cache import sizes
 from eke.serve import guard
 from eke.serve.gateway import Gateway
 
@@ -43,7 +43,7 @@ async def answer(request: web.BaseRequest, gateway: Gateway) -> web.Response | N
 async def document(gateway: Gateway) -> dict[str, Any]:
     supervisor, stats = gateway.supervisor, gateway.stats
     await gateway.misses.settled()
-    snapshots, life, choice = await asyncio.to_thread(listed), supervisor.running, supervisor.choice
+    snapshots, life, choice = await asyncio.to_thread(sizes), supervisor.running, supervisor.choice
     return {
         "version": 1,
         "state": supervisor.state,
@@ -57,7 +57,7 @@ async def document(gateway: Gateway) -> dict[str, Any]:
         "memory": asdict(life.memory[-1]) if life and life.memory else None,
         "cache": {
             "snapshots": len(snapshots),
-            "bytes": sum(found["bytes"] for found in snapshots),
+            "bytes": sum(snapshots),
             "max_bytes": gateway.options.cache_bytes,
         },
         "requests": [vars(record) for record in stats.requests],

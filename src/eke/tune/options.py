@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
-from eke.engine.speculation import has_draft_cache
+from eke.engine.speculation import has_draft_cache, loses_draft_cache
 from eke.errors import BadInput
 from eke.hardware import Machine
 from eke.measure import Workload
@@ -94,7 +94,7 @@ class Options(Guide):
         c = as_candidate(settings)
         setup = self.fitter.setup(c)
         drafts = has_draft_cache(setup.settings)
-        if drafts and not setup.engine.support.habits.saves_draft:
+        if loses_draft_cache(setup.engine, setup.settings):
             return None
         return c.engine, c.weights, super().layout(c), drafts and (c.draft, c.draft_cache)
 

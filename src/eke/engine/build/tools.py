@@ -81,7 +81,7 @@ def vulkan() -> tuple[Need, list[str]]:
     ]
     own = [Path(root) for root in named if root]
     compilers = [*(shutil.which("glslc", path=root / "bin") for root in own), shutil.which("glslc")]
-    folders = [Path(root, "include") for root in (*own, *_PREFIXES)]
+    folders = [root / "include" for root in (*own, *map(Path, _PREFIXES))]
     glslc = next(filter(None, compilers), None)
     headers, spirv = (
         next((f for f in folders if (f / h).is_file()), None) for h in _VULKAN_HEADERS
