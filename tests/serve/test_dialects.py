@@ -191,6 +191,14 @@ def test_choices_marks_and_pictures_carry_over():
     assert chat_of(Messages, system=stamped("a5145")) == chat_of(Messages, system=stamped("0bc11"))
 
 
+@pytest.mark.parametrize("api", [Messages, Responses])
+def test_a_stream_that_failed_is_not_called_complete(api):
+    _, reply = translate(api.route, json.dumps(api.body([QUESTION])).encode())
+    sent = '{"choices":[{"delta":{"content":"Hi"}}]}', '{"error":{"message":"No."}}', "[DONE]"
+    events = reply.events("".join(f"data: {data}\n\n" for data in sent).encode())
+    assert events.endswith(b'event: error\ndata: {"error":{"message":"No."},"type":"error"}\n\n')
+
+
 def test_what_is_not_understood_is_left_to_the_engine():
     assert translate(Messages.route, b"[") is None
     assert chat_of(Messages, [{"role": "user", "content": 7}]) is None

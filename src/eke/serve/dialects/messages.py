@@ -129,7 +129,8 @@ class MessagesReply(Reply):
 
 def _block(part: Part) -> Document:
     if part.kind == CALL:
-        return {"type": "tool_use", "id": part.id, "name": part.name, "input": decoded(part.text)}
+        given = found if isinstance(found := decoded(part.text), dict) else {}  # if it was cut off
+        return {"type": "tool_use", "id": part.id, "name": part.name, "input": given}
     if part.kind == THOUGHT:
         return {"type": "thinking", "thinking": part.text, "signature": ""}
     return {"type": "text", "text": part.text}

@@ -37,7 +37,9 @@ class Reply(ABC):
         made = []
         for event in Event.parse(chunks):
             if event.raw == b"data: [DONE]":
-                said = [*self._close_last(), *self.ending()]
+                said = (
+                    [*self._close_last(), *self.ending()] if self.finish else []
+                )  # else it failed
             elif not event.document:
                 made.append(event)
                 continue
@@ -62,8 +64,8 @@ class Reply(ABC):
                 if new.get(kind):
                     yield from self._add(kind, new[kind])
             for call in calls_of(new):
-                function = call["function"]
-                yield from self._add(CALL, function["arguments"], call["id"], function["name"])
+                name, arguments = call["function"]["name"], call["function"].get("arguments", "")
+                yield from self._add(CALL, arguments, call.get("id", ""), name)
 
     def _add(self, kind: str, text: str, identifier: str = "", name: str = "") -> Events:
         if kind == CALL or not self.parts or self.parts[-1].kind != kind:
