@@ -148,6 +148,9 @@ def test_the_toolkit_suits_the_cards_and_the_driver(machine, toolkits, tmp_path)
     fix = recipe(PASCAL).needs[-1].fix
     assert "cannot compile for the GTX 1060. Install the whole toolkit of CUDA 12" in fix
     assert "too new for the driver" in recipe(replace(TURING, driver_cuda=(12, 4))).needs[-1].fix
+    assert "does not link with this C++ compiler" in recipe(TURING, TURING).notes[0]
+    (linker := tmp_path / "bin" / "c++").write_text('#!/bin/sh\n[ -z "$4" ] || : > "$4"\n')
+    linker.chmod(0o755)
     assert {f"-DCUDAToolkit_ROOT={new}", "-DGGML_CUDA_NCCL=ON"} <= {*recipe(TURING).options}
 
     old = toolkits("12.6", 61, refuses="-arch", nccl="13.0")
@@ -206,3 +209,5 @@ def test_the_native_engine_came_from_this_command(build, machine):
     assert "-DGGML_NATIVE=ON" in json.loads((engine.path.parent / RECEIPT).read_bytes())["options"]
     assert (engine.missing_instructions(machine), "--rpc" in engine.support.flags) == ((), True)
     assert not engine.support.needs_library_path
+    dynamic = subprocess.run(["readelf", "-d", engine.server], capture_output=True, text=True)
+    assert "path: [$ORIGIN]" in dynamic.stdout

@@ -37,7 +37,9 @@ _ALWAYS = (
     "-DLLAMA_BUILD_EXAMPLES=OFF",
     "-DLLAMA_CURL=OFF",  # eke does the downloading, so the build needs neither library
     "-DLLAMA_OPENSSL=OFF",
-    "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",  # so that the programs can be moved
+    # So that the programs can be moved. CMake's path for a build tree has the current folder in it.
+    "-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON",
+    "-DCMAKE_INSTALL_RPATH_USE_LINK_PATH=ON",
 )
 _JOB_BYTES = 2 * GIB  # what one compiler may take
 
@@ -106,7 +108,12 @@ def make_recipe(
     needs = [tools.cmake(), tools.compiler(), builder, *([tools.git()] if source.needs_git else [])]
     options = [*generator, *_ALWAYS, *([f"-DGGML_{chosen.upper()}=ON"] * (chosen != "cpu"))]
     if machine.system == "Darwin":
-        options += ["-DCMAKE_BUILD_RPATH=@loader_path", *["-DGGML_METAL=OFF"] * (chosen != "metal")]
+        options += [
+            "-DCMAKE_INSTALL_RPATH=@loader_path",
+            *["-DGGML_METAL=OFF"] * (chosen != "metal"),
+        ]
+    elif machine.system != "Windows":
+        options.append("-DCMAKE_INSTALL_RPATH=$ORIGIN")
     if chosen == "cuda":
         need, own, said = cuda_options(machine.gpus)
         needs, options, notes = [*needs, need], options + own, notes + said

@@ -34,6 +34,8 @@ _FAILURES = (
         r"Could (NOT|not) find|error: \S+: No such file|cannot find -l",
         "Install that, and run this again.",
     ),
+    (r"shaderc: internal error", "This glslc is faulty. Set VULKAN_SDK to LunarG's SDK."),
+    (r"undefined reference to .*@", "That library is for a newer compiler. Name one in CXX."),
     (r"\berror\b.*:|fatal:|CMake Error", "Try another --ref."),
 )
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from eke.engine import nccl
-from eke.engine.build.tools import Need
+from eke.engine.build.tools import Need, compiler
 from eke.engine.cuda import Release, newest_major
 from eke.hardware import Gpu
 from eke.hardware.commands import output
@@ -113,10 +113,22 @@ def _host_options(toolkit: Toolkit, architecture: int) -> list[str] | None:
 
 
 def _nccl_options(toolkit: Toolkit) -> tuple[list[str], str]:
-    found = list(nccl.installed([toolkit.root]))
-    for one in found:
-        if one.cuda == toolkit.release[0] and one.headers:
+    why = "none is installed"
+    for one in nccl.installed([toolkit.root]):
+        if one.cuda != toolkit.release[0] or not one.headers:
+            why = f"{one} lacks headers or is for another CUDA"
+        elif not _links(one.library):
+            why = f"{one} does not link with this C++ compiler"
+        else:
             paths = [f"-DNCCL_LIBRARY={one.library}", f"-DNCCL_INCLUDE_DIR={one.headers}"]
             return ["-DGGML_CUDA_NCCL=ON", *paths], f"With {one}."
-    why = f"{found[0]} lacks headers or is for another CUDA" if found else "none is installed"
     return ["-DGGML_CUDA_NCCL=OFF"], f"Without NCCL, which speeds up -sm tensor: {why}."
+
+
+def _links(library: Path) -> bool:
+    """conda's NCCL may need a newer libstdc++, which would show only at the very end of a build."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, made = Path(folder, "user.cpp"), Path(folder, "user")
+        source.write_text('extern "C" int ncclGetVersion(int*); int main() { ncclGetVersion(0); }')
+        output([compiler().found or "c++", source, library, "-o", made], 120)
+        return made.exists()
