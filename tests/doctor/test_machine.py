@@ -2,6 +2,7 @@
 
 import json
 import platform
+import subprocess
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ import pynvml
 import pytest
 
 from eke.doctor import builds, check_machine, memory, processor, run, watch
-from eke.engine import Server, nccl
+from eke.engine import Server, nccl, open_engine
 from eke.engine.running import running_engines
 from eke.engine.traits import Traits, traits_of
 from eke.hardware import Gpu, detect_machine, modules, power
@@ -225,11 +226,23 @@ def test_a_real_engine_on_this_machine(eke, engine, machine):
     assert "engine-lacks-gpu" in grave(builds.check_build(engine, traits_of(engine), with_card))
 
 
+def test_nccl_is_found_where_the_build_says(packaged, wrapped, tmp_path):
+    folder, library = wrapped(""), tmp_path / "my cuda" / "libnccl.so.2"
+    system(tmp_path, {"my cuda/own.c": 'char version[] = "NCCL version 2.21.5+cuda12.4";'})
+    shared = ["gcc", "-shared", "-fPIC", library.with_name("own.c"), "-o"]
+    subprocess.run([*shared, library, "-Wl,-soname,libnccl.so.2"], check=True)
+    linked = ["-Wl,--no-as-needed", library, f"-Wl,-rpath,{library.parent}"]
+    subprocess.run([*shared, folder / "libggml-cuda.so", *linked], check=True)
+    assert nccl.loaded_by(replace(packaged, path=folder)) == nccl.Nccl(library, "2.21.5", 12)
+
+
 def test_no_engine_is_installed_and_a_broken_one_is_a_finding(eke, home, wrapped, monkeypatch):
     monkeypatch.setenv("PATH", sys.prefix)
     assert "engine-unchecked" in [f["id"] for f in eke.json("doctor")["findings"]]
     assert not list(home.glob("engines/*"))
-    done = eke("doctor", "--engine", wrapped("kill -ILL $$"))
+    open_engine(folder := wrapped('[ -n "$BROKEN" ] && kill -ILL $$'))
+    monkeypatch.setenv("BROKEN", "since it was probed")
+    done = eke("doctor", "--engine", folder)
     assert (done.returncode, done.stdout.splitlines()[0]) == (1, "error: engine-broken")
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from eke.engine import Server, logs, open_engine
 from eke.engine.process import describe_exit, run
-from eke.engine.server import LOAD_TRIES, Refused
+from eke.engine.server import Refused
 from eke.errors import BadInput, EngineError, EngineTimeout
 from eke.settings import Settings
 
@@ -108,7 +108,7 @@ def test_a_load_that_lost_its_reason_is_made_again(wrapped, tiny, tmp_path, sile
     )
     with pytest.raises(EngineError, match=said):
         Server(open_engine(folder), tiny, Settings(context=512))
-    assert (tmp_path / "tries").read_text() == "\n" * min(silent + 1, LOAD_TRIES)
+    assert (tmp_path / "tries").read_text() == "\n" * min(silent + 1, logs.LOAD_TRIES)
 
 
 @pytest.mark.parametrize(

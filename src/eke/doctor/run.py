@@ -66,9 +66,7 @@ def _engine(engine: Engine, machine: Machine, progress: Progress) -> Iterator[Fi
     yield from builds.check_build(engine, traits, machine)
     yield from builds.check_attention(traits, admit(engine, progress), bool(engine.gpus))
     if traits.has_cuda:
-        yield from builds.check_nccl(
-            traits, machine, next(nccl.installed([engine.path.parent]), None)
-        )
+        yield from builds.check_nccl(traits, machine, nccl.loaded_by(engine))
 
 
 def _under_load(machine: Machine, running: list[Running], root: Path) -> Iterator[Finding]:

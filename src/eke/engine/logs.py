@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 NO_CAUSE = "it gave no reason"
+LOAD_TRIES = 5  # while the log is cut short, as a third of them may be on a busy machine
 _PREFIX = re.compile(r"^\d+\.\d\d\.\d{3}\.\d{3} [A-Z] ")
 # Most telling first. The dry run of --fit repeats a later error in vaguer words.
 _CAUSES = (

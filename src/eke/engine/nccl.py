@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from eke.engine.binaries import search
+from eke.engine.probe import Engine, engine_files
 from eke.hardware.commands import output
 
 
@@ -35,5 +36,18 @@ def installed(prefixes: Iterable[Path] = ()) -> Iterator[Nccl]:
         [*(folder / "libnccl.so.2" for folder in folders), *map(Path, known)]
     ):
         if os.path.isfile(path):  # noqa: PTH113
-            said = search(path, rb"NCCL version (\d[\d.]*)\+cuda(\d+)")
-            yield Nccl(path, said[0], int(said[1])) if said else Nccl(path, None, None)
+            yield _read(path)
+
+
+def loaded_by(engine: Engine) -> Nccl | None:
+    """The loader's own choice, which heeds the folders that a build has named."""
+    users = [path for path in engine_files(engine.path) if "ggml-cuda" in path.name]
+    variables = (f"{name}={value}" for name, value in engine.env.items())
+    listing = output(["env", *variables, "ldd", *(users or [engine.server])])
+    named = re.search(r"libnccl\.so\.2 => (/.*) \(0x", listing)
+    return _read(Path(named[1])) if named else next(installed([engine.path.parent]), None)
+
+
+def _read(path: Path) -> Nccl:
+    said = search(path, rb"NCCL version (\d[\d.]*)\+cuda(\d+)")
+    return Nccl(path, said[0], int(said[1])) if said else Nccl(path, None, None)

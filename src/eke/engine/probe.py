@@ -84,6 +84,8 @@ def probe(folder: Path, machine: Machine) -> Engine:
         memo.remember(key, support)
     engine = Engine(folder, identity, support)
     listing = run([str(engine.server), "--list-devices"], engine.env, "listing its devices")
+    if listing.exit_code and "--list-devices" in support.flags:
+        _help(folder)  # which raises if it no longer starts, as when a driver has been removed
     return Engine(folder, identity, support, logs.devices(listing.log()))
 
 
@@ -125,18 +127,20 @@ def _library_env(folder: Path) -> dict[str, str]:
     return {name: os.pathsep.join(filter(None, paths))}
 
 
-def _learn(folder: Path) -> Support:
+def _help(folder: Path) -> tuple[str, dict[str, str]]:
+    """Its text, and the variables with which the server gave it."""
     server = str(folder / SERVER)
     # Some releases find their own libraries only when told where they are.
     for env in ({}, _library_env(folder)):
         process = run([server, "--help"], env, "printing its help")
-        text = process.log()
-        if "--ctx-size" in (flags := parse_flags(text)):
-            break
-    else:
-        raise EngineError(f"{server} does not work here: {process.failure('for --help')}")
+        if "--ctx-size" in parse_flags(text := process.log()):
+            return text, env
+    raise EngineError(f"{server} does not work here: {process.failure('for --help')}")
 
-    log_args, log = start_up_log(server, env)
+
+def _learn(folder: Path) -> Support:
+    text, env = _help(folder)
+    flags, (log_args, log) = parse_flags(text), start_up_log(str(folder / SERVER), env)
     info = logs.system_info(log)
     types = re.search(r"--cache-type-k .*?allowed values:([^(]*)", text, re.DOTALL)
     return Support(
@@ -167,9 +171,17 @@ def start_up_log(server: str, env: dict[str, str]) -> tuple[tuple[str, ...], str
         empty = Path(scratch, "empty.gguf")
         empty.write_bytes(struct.pack("<4sIQQ8x", b"GGUF", 3, 0, 0))
         argv = [server, "-m", str(empty), "--host", LOOPBACK, "--port", str(free_port())]
-        plain = run(argv, env, "describing itself").log()
+        plain = _whole_log(argv, env)
         if "loaded meta data" not in plain:
-            verbose = run([*argv, "-lv", "4"], env, "describing itself").log()
+            verbose = _whole_log([*argv, "-lv", "4"], env)
             if "loaded meta data" in verbose or logs.system_info(verbose):
                 return ("-lv", "4"), verbose
     return (), plain
+
+
+def _whole_log(argv: list[str], env: dict[str, str]) -> str:
+    for _ in range(logs.LOAD_TRIES):
+        process = run(argv, env, "describing itself")
+        if process.exit_code != 1 or not logs.cut_short(process.log()):
+            break
+    return process.log()

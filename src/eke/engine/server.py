@@ -22,7 +22,6 @@ from eke.settings import Settings
 
 TIME_LIMIT = 1800.0  # seconds for a load or a request, unless the caller has a better figure
 NO_LIMIT = 1e6  # for a caller that judges hangs itself
-LOAD_TRIES = 5  # while the engine loses its reason, as it may a third of the time on a busy machine
 _SOON = 15  # seconds; a longer load is too costly to repeat for that
 _JSON = {"Content-Type": "application/json"}
 
@@ -77,7 +76,7 @@ class Server:
             base_url=self.url, headers=self.headers, trust_env=False, verify=False
         )
         deadline = time.monotonic() + limit
-        for left in reversed(range(LOAD_TRIES)):
+        for left in reversed(range(logs.LOAD_TRIES)):
             self.process, self._started = Process(argv, env, output), time.monotonic()
             try:
                 if not output:

@@ -8,8 +8,8 @@ from dataclasses import asdict
 
 import aiohttp
 
+from eke.engine.logs import LOAD_TRIES
 from eke.engine.rolling import RollingLog
-from eke.engine.server import LOAD_TRIES
 from eke.errors import BadInput, EkeError, EngineError
 from eke.serve import deaths, stepdown
 from eke.serve.choice import Choice
