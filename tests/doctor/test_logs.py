@@ -179,6 +179,11 @@ def test_reprocessing_is_weighed_and_fp16_is_not_oversold(check):
     assert all(part in advice for part in ("saves no VRAM", "black images", "video models"))
 
 
+def has_its_last_words(log):
+    """Build 9222 may exit ahead of its logger, and it crashes where it has made no context."""
+    return "failed to create" in log or not logs.cut_short(log)
+
+
 def test_a_real_engines_logs(engine, tiny, tmp_path):
     with Server(engine, tiny, Settings(context=512)) as server:
         server.complete(range(1, 99), 4)
@@ -200,8 +205,8 @@ def test_a_real_engines_logs(engine, tiny, tmp_path):
             path.write_bytes(content)
         limited = ["sh", "-c", 'ulimit -v 8000000; exec "$@"', "sh", str(engine.server)]
         argv = [*limited, "-m", str(path), "--port", "0", *words]
-        runs = (run(argv, engine.env, "failing") for _ in range(20))
-        process = next(process for process in runs if not logs.cut_short(process.log()))
+        runs = (run(argv, engine.env, "failing") for _ in range(60))
+        process = next(process for process in runs if has_its_last_words(process.log()))
         found = check_log(process.log_path)[0]
         assert ids(found) == [expected], process.log()[-1500:]
     assert "KV cache (30.5 GiB on CPU)" in found[0].evidence
