@@ -140,7 +140,8 @@ def _help(folder: Path) -> tuple[str, dict[str, str]]:
 
 def _learn(folder: Path) -> Support:
     text, env = _help(folder)
-    flags, (log_args, log) = parse_flags(text), start_up_log(str(folder / SERVER), env)
+    flags = parse_flags(text)
+    log_args, log = start_up_log(str(folder / SERVER), env)
     info = logs.system_info(log)
     types = re.search(r"--cache-type-k .*?allowed values:([^(]*)", text, re.DOTALL)
     return Support(
@@ -182,6 +183,6 @@ def start_up_log(server: str, env: dict[str, str]) -> tuple[tuple[str, ...], str
 def _whole_log(argv: list[str], env: dict[str, str]) -> str:
     for _ in range(logs.LOAD_TRIES):
         process = run(argv, env, "describing itself")
-        if process.exit_code != 1 or not logs.cut_short(process.log()):
+        if not process.left_unexplained():
             break
     return process.log()

@@ -88,6 +88,10 @@ class Process:
             self._pump.join(1)
         return "\n".join([*self._head, *self._tail.copy()])
 
+    def left_unexplained(self) -> bool:
+        """Whether it gave up loading, and exited before its log had said why."""
+        return self.exit_code == 1 and logs.cut_short(self.log())
+
     def ended(self, within: float = 0) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._child.wait(within)

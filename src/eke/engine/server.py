@@ -22,7 +22,7 @@ from eke.settings import Settings
 
 TIME_LIMIT = 1800.0  # seconds for a load or a request, unless the caller has a better figure
 NO_LIMIT = 1e6  # for a caller that judges hangs itself
-_SOON = 15  # seconds; a longer load is too costly to repeat for that
+_SOON = 15  # seconds; a longer load is too costly to repeat just to learn why it failed
 _JSON = {"Content-Type": "application/json"}
 
 
@@ -91,8 +91,7 @@ class Server:
     @property
     def lost_its_reason(self) -> bool:
         """After a failed load: whether another is worth making, to learn why."""
-        soon = time.monotonic() - self._started < _SOON
-        return soon and self.process.exit_code == 1 and logs.cut_short(self.process.log())
+        return time.monotonic() - self._started < _SOON and self.process.left_unexplained()
 
     def await_ready(self, limit: float = TIME_LIMIT) -> None:
         deadline = time.monotonic() + limit

@@ -135,10 +135,11 @@ def _choose(machine: Machine, notes: list[str]) -> str:
         return "metal" if platform.machine() == "arm64" else "cpu"
     if "amd" in makers and tools.hip()[0].found:
         return "hip"
-    if makers and tools.vulkan()[0].found:
-        return "vulkan"
     if makers:
-        notes.append(f"This build leaves the graphics card out. {tools.vulkan()[0].fix}")
+        sdk, _ = tools.vulkan()
+        if sdk.found:
+            return "vulkan"
+        notes.append(f"This build leaves the graphics card out. {sdk.fix}")
     elif machine.system == "Windows":
         notes.append("For a card from AMD or Intel, add --backend vulkan.")
     return "cpu"
