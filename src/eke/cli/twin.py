@@ -6,6 +6,7 @@ import typer
 from eke.cli.display import LiveProgress, print_json
 from eke.cli.options import JsonOption
 from eke.model.presets import PRESETS
+from eke.model.slices import SLICES
 
 
 def twin(
@@ -13,7 +14,7 @@ def twin(
         str,
         typer.Argument(
             metavar="PRESET_OR_MODEL",
-            help=f"{', '.join(PRESETS)}; or a GGUF file, its header alone, "
+            help=f"{', '.join([*PRESETS, *SLICES])}; or a GGUF file, its header alone, "
             "or hf:owner/repo[:QUANT].",
         ),
     ],

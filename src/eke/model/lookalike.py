@@ -1,12 +1,11 @@
 """Writes the twin of any model from its header: the same keys, tensors and types."""
 
 import contextlib
-import math
 import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +14,7 @@ from eke.errors import BadInput
 from eke.files import check_room, replacing
 from eke.model.facts import Model
 from eke.model.header import Header, Stream, Tensor, read_header
-from eke.model.noise import Noise, can_fill, constant
+from eke.model.noise import Noise, can_fill
 from eke.model.remote import RemoteFile
 from eke.model.types import BY_NUMBER
 from eke.progress import QUIET, Progress
@@ -43,7 +42,7 @@ def write_lookalike(model: Model, path: Path, seed: int = 0, progress: Progress 
         file.write(encode_header(model.tensors, keys, alignment))
         for tensor in model.tensors:
             progress.doing(f"Writing {path.name}", done / total)
-            _write_values(file, tensor, noise, plain if tensor.name == output else None)
+            file.writelines(noise.fill(tensor, plain if tensor.name == output else None))
             file.write(bytes(-file.tell() % alignment))
             done += tensor.size or 0
 
@@ -92,25 +91,3 @@ def _plain_tokens(header: Header) -> NDArray[np.bool_]:
     kinds: Any = header.metadata.get(_KINDS, [_NORMAL] * len(tokens))
     pairs = zip(tokens, kinds, strict=False)
     return np.array([kind == _NORMAL and bool(_PLAIN.fullmatch(str(t))) for t, kind in pairs], bool)
-
-
-def _write_values(
-    file: BinaryIO, tensor: Tensor, noise: Noise, plain: NDArray[np.bool_] | None
-) -> None:
-    if not tensor.size:
-        return
-    count, name = math.prod(tensor.shape), tensor.name
-    width = tensor.shape[0] if tensor.shape else 1
-    if name.endswith((".bias", ".ssm_a")) or "norm" in name or count == width:
-        value = 0 if name.endswith(".bias") else -1 if name.endswith(".ssm_a") else 1
-        file.write(constant(tensor.type, count, value))
-        return
-    if plain is not None and (len(plain) != count // width or not plain.any()):
-        plain = None
-    start, spread = 0, width**-0.5 * (1 if plain is None else 3)
-    for rows in noise.rows(tensor.type, count // width, width, spread):
-        if plain is not None:
-            # Zero logits lose to the others, so no reply ends early or breaks UTF-8.
-            rows[~plain[start : start + len(rows)]] = 0
-        file.write(rows.tobytes())
-        start += len(rows)

@@ -1,11 +1,13 @@
 """Random weights in any storage type, at the speed of a memory copy."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 from gguf import GGMLQuantizationType, quants
 from numpy.typing import NDArray
 
+from eke.model.header import Tensor
 from eke.model.types import BY_NUMBER
 
 Bytes = NDArray[np.uint8]
@@ -46,6 +48,26 @@ class Noise:
     def __init__(self, seed: int) -> None:
         self._random = np.random.default_rng(seed)
         self._pools: dict[tuple[int, float], Bytes] = {}
+
+    def fill(self, tensor: Tensor, plain: NDArray[np.bool_] | None = None) -> Iterator[bytes]:
+        """A tensor's bytes, some at a time. For the output, `plain` marks the tokens to write."""
+        if not tensor.size:
+            return
+        count, name = math.prod(tensor.shape), tensor.name
+        width = tensor.shape[0] if tensor.shape else 1
+        if name.endswith((".bias", ".ssm_a")) or "norm" in name or count == width:
+            value = 0 if name.endswith(".bias") else -1 if name.endswith(".ssm_a") else 1
+            yield constant(tensor.type, count, value)
+            return
+        if plain is not None and (len(plain) != count // width or not plain.any()):
+            plain = None
+        start, spread = 0, width**-0.5 * (1 if plain is None else 3)
+        for rows in self.rows(tensor.type, count // width, width, spread):
+            if plain is not None:
+                # Zero logits lose to the others, so no reply ends early or breaks UTF-8.
+                rows[~plain[start : start + len(rows)]] = 0
+            yield rows.tobytes()
+            start += len(rows)
 
     def rows(self, kind: int, count: int, width: int, spread: float) -> Iterator[Bytes]:
         """`count` rows of `width` values whose deviation is near `spread`, some at a time."""

@@ -23,6 +23,7 @@ class Preset:
     window: int = 0
     experts: int = 0
     convolution_layers: tuple[int, ...] = ()  # recurrent, in place of attention
+    experts_used: int = 2
 
     def metadata(self) -> dict[str, Any]:
         keys: dict[str, Any] = {
@@ -41,7 +42,7 @@ class Preset:
             keys["attention.sliding_window"] = self.window
         if self.experts:
             keys["expert_count"] = self.experts
-            keys["expert_used_count"] = 2
+            keys["expert_used_count"] = self.experts_used
             keys["expert_feed_forward_length"] = self.feed_forward
         if self.convolution_layers:
             keys["shortconv.l_cache"] = _CONVOLUTION_TAPS
@@ -57,30 +58,45 @@ class Preset:
             shapes["output"] = (vocabulary, self.width)
         for i in range(self.layers):
             shapes |= {f"blk.{i}.{name}": shape for name, shape in self._layer(i).items()}
-        return {f"{name}.weight": shape for name, shape in shapes.items()}
+        return {
+            name if name.endswith((".bias", ".ssm_a")) else f"{name}.weight": shape
+            for name, shape in shapes.items()
+        }
 
     def _layer(self, index: int) -> Shapes:
-        width, inner = self.width, self.feed_forward
-        norms = ["attn_norm", "ffn_norm"]
-        if self.architecture == "gemma3":
-            norms += ["post_attention_norm", "post_ffw_norm"]
-        shapes: Shapes = dict.fromkeys(norms, (width,))
+        norms: Shapes = dict.fromkeys(self._norms(), (self.width,))
+        return norms | self._mixer(index) | self._feed_forward()
 
+    def _norms(self) -> list[str]:
+        extra = ["post_attention_norm", "post_ffw_norm"] if self.architecture == "gemma3" else []
+        return ["attn_norm", "ffn_norm", *extra]
+
+    def _mixer(self, index: int) -> Shapes:
+        """The part of a layer that looks at earlier tokens."""
+        width = self.width
         if index in self.convolution_layers:
-            shapes["shortconv.conv"] = (width, _CONVOLUTION_TAPS)
-            shapes["shortconv.in_proj"] = (3 * width, width)
-            shapes["shortconv.out_proj"] = (width, width)
-        else:
-            shapes["attn_q"] = (self.heads * self.head_size, width)
-            shapes["attn_k"] = shapes["attn_v"] = (self.kv_heads * self.head_size, width)
-            shapes["attn_output"] = (width, self.heads * self.head_size)
-            shapes["attn_q_norm"] = shapes["attn_k_norm"] = (self.head_size,)
+            return {
+                "shortconv.conv": (width, _CONVOLUTION_TAPS),
+                "shortconv.in_proj": (3 * width, width),
+                "shortconv.out_proj": (width, width),
+            }
+        return {
+            "attn_q": (self.heads * self.head_size, width),
+            **dict.fromkeys(("attn_k", "attn_v"), (self.kv_heads * self.head_size, width)),
+            "attn_output": (width, self.heads * self.head_size),
+            **dict.fromkeys(("attn_q_norm", "attn_k_norm"), (self.head_size,)),
+        }
 
-        dense = {"ffn_gate": (inner, width), "ffn_up": (inner, width), "ffn_down": (width, inner)}
+    def _feed_forward(self) -> Shapes:
         if not self.experts:
-            return shapes | dense
-        shapes["ffn_gate_inp"] = (self.experts, width)
-        return shapes | {f"{name}_exps": (self.experts, *shape) for name, shape in dense.items()}
+            return self._gate_up_down()
+        router: Shapes = {"ffn_gate_inp": (self.experts, self.width)}
+        return router | self._gate_up_down("_exps", self.experts)
+
+    def _gate_up_down(self, suffix: str = "", *experts: int) -> Shapes:
+        up = (*experts, self.feed_forward, self.width)
+        down = (*experts, self.width, self.feed_forward)
+        return {f"ffn_gate{suffix}": up, f"ffn_up{suffix}": up, f"ffn_down{suffix}": down}
 
 
 PRESETS = {

@@ -1,16 +1,23 @@
 """Twins: random-weight models that llama.cpp runs at the speed of a real one of the same shape."""
 
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
 
 from eke.errors import BadInput
+from eke.model.header import Tensor
 from eke.model.locate import open_headers
 from eke.model.lookalike import write_lookalike
+from eke.model.noise import Noise
 from eke.model.presets import PRESETS, Preset
+from eke.model.slices import SLICES
+from eke.model.types import BY_NUMBER
 from eke.model.vocabulary import Vocabulary, sample_vocabulary
-from eke.model.writer import Blueprint, Floats, write_model
+from eke.model.writer import Blueprint, Floats, Mix, write_encoded, write_model
 from eke.progress import QUIET, Progress
 
 
@@ -21,12 +28,16 @@ def write_twin(
     path, name = Path(path).expanduser().absolute(), str(preset)
     if name in PRESETS:
         write_random(path, name, PRESETS[name], sample_vocabulary(progress), seed, progress)
+    elif name in SLICES:
+        part = SLICES[name]
+        mix = Mix(part.quantisation, part.matrix_type)
+        blueprint = replace(twin_blueprint(name, part.preset, sample_vocabulary(progress)), mix=mix)
+        write_encoded(path, blueprint, noise_for(blueprint, Noise(seed)), progress)
     elif name.startswith("hf:") or Path(name).expanduser().exists():
         write_lookalike(open_headers(name, progress), path, seed, progress)
     else:
-        raise BadInput(
-            f"There is no preset {name!r}, and no such file. Choose from: {', '.join(PRESETS)}."
-        )
+        names = ", ".join([*PRESETS, *SLICES])
+        raise BadInput(f"There is no preset {name!r}, and no such file. Choose from: {names}.")
     return path
 
 
@@ -39,29 +50,44 @@ def write_random(
     progress: Progress = QUIET,
 ) -> None:
     """Writes a model of any shape, whose replies are endless printable ASCII."""
-    vocabulary = vocabulary.padded(preset.vocabulary)
-    shapes = preset.shapes(len(vocabulary.tokens))
+    blueprint = twin_blueprint(name, preset, vocabulary)
     random = np.random.default_rng(seed)
 
     def values(tensor: str) -> Floats:
-        shape = shapes[tensor]
+        shape = blueprint.shapes[tensor]
         if len(shape) == 1:
             return np.ones(shape, np.float32)
         weights = random.standard_normal(shape, np.float32)
         weights *= shape[-1] ** -0.5
         if tensor == ("token_embd.weight" if preset.tied else "output.weight"):
             # Zero logits lose to the others, so no reply ends early or breaks UTF-8.
-            weights *= 3 * np.array(vocabulary.plain_text(), np.float32)[:, None]
+            weights *= 3 * np.array(blueprint.vocabulary.plain_text(), np.float32)[:, None]
         return weights
 
-    template = files("eke.model").joinpath("twin_template.jinja").read_text(encoding="utf-8")
-    blueprint = Blueprint(
+    write_model(path, blueprint, values, progress)
+
+
+def twin_blueprint(name: str, preset: Preset, vocabulary: Vocabulary) -> Blueprint:
+    vocabulary = vocabulary.padded(preset.vocabulary)
+    return Blueprint(
         f"eke twin {name}",
         preset.architecture,
         preset.metadata(),
         vocabulary,
-        template,
-        shapes,
+        files("eke.model").joinpath("twin_template.jinja").read_text(encoding="utf-8"),
+        preset.shapes(len(vocabulary.tokens)),
         preset.quantised,
     )
-    write_model(path, blueprint, values, progress)
+
+
+def noise_for(blueprint: Blueprint, noise: Noise) -> Callable[[str], Iterator[bytes]]:
+    """Fills a blueprint's tensors, of any type and size, as a lookalike's are filled."""
+    output = "output.weight" if "output.weight" in blueprint.shapes else "token_embd.weight"
+    plain = np.array(blueprint.vocabulary.plain_text())
+
+    def encoded(name: str) -> Iterator[bytes]:
+        shape, kind = blueprint.shapes[name], blueprint.stored_type(name)
+        tensor = Tensor(name, shape[::-1], kind, 0, BY_NUMBER[kind].size(math.prod(shape)))
+        return noise.fill(tensor, plain if name == output else None)
+
+    return encoded

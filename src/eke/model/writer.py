@@ -1,7 +1,8 @@
-"""Writes a GGUF file atomically, holding one tensor in memory at a time."""
+"""Writes a GGUF file atomically, holding at most one tensor in memory at a time."""
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,17 @@ Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
+class Mix:
+    """How a model's matrices are quantised."""
+
+    name: str  # as llama-quantize names it, such as Q4_K_M
+    matrix_type: Callable[[str], str]  # from a tensor's name to its type's, such as q6_k
+
+
+_Q8_0 = Mix("Q8_0", lambda _: "q8_0")
+
+
+@dataclass(frozen=True)
 class Blueprint:
     name: str
     architecture: str
@@ -26,23 +38,60 @@ class Blueprint:
     vocabulary: Vocabulary
     chat_template: str
     shapes: Shapes
-    quantised: bool = True
+    quantised: bool = True  # with the mix, else all F32
+    mix: Mix = _Q8_0
 
     def stored_type(self, name: str) -> GGMLQuantizationType:
-        """Q8_0 for matrices; llama.cpp wants norms, routers and convolutions in F32."""
+        """The mix's type for matrices; llama.cpp wants norms, routers and convolutions in F32."""
         shape = self.shapes[name]
         exact = not self.quantised or len(shape) == 1 or shape[-1] % 32 or "ffn_gate_inp" in name
-        return GGMLQuantizationType.F32 if exact else GGMLQuantizationType.Q8_0
+        return GGMLQuantizationType["F32" if exact else self.mix.matrix_type(name).upper()]
 
 
 def write_model(
     path: Path, blueprint: Blueprint, values: Callable[[str], Floats], progress: Progress
 ) -> None:
     """`values(name)` gives each tensor of the blueprint, in order."""
+
+    def encoded(name: str) -> list[bytes]:
+        return [quants.quantize(values(name), blueprint.stored_type(name)).tobytes()]
+
+    write_encoded(path, blueprint, encoded, progress)
+
+
+def write_encoded(
+    path: Path, blueprint: Blueprint, encoded: Callable[[str], Iterable[bytes]], progress: Progress
+) -> None:
+    """`encoded(name)` gives each tensor in its stored type, in as many pieces as it likes."""
+    writer = _with_keys(blueprint)
+    sizes = {}
+    for name, shape in blueprint.shapes.items():
+        kind = blueprint.stored_type(name)
+        sizes[name] = math.prod(quants.quant_shape_to_byte_shape(shape, kind))
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), sizes[name], raw_dtype=kind)
+    total, done = sum(sizes.values()), 0
+
+    with replacing(path) as partial:
+        check_room(path, total)
+        with contextlib.closing(writer):
+            writer.write_header_to_file(partial)
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+        with partial.open("ab") as file:
+            file.write(bytes(-file.tell() % writer.data_alignment))
+            for name, size in sizes.items():
+                progress.doing(f"Writing {path.name}", done / total)
+                if (written := sum(map(file.write, encoded(name)))) != size:
+                    raise ValueError(f"{name} has {written} bytes, but its shape needs {size}.")
+                file.write(bytes(-size % writer.data_alignment))
+                done += size
+
+
+def _with_keys(blueprint: Blueprint) -> GGUFWriter:
     writer = GGUFWriter(None, blueprint.architecture)
     writer.add_name(blueprint.name)
     writer.add_file_type(
-        LlamaFileType.MOSTLY_Q8_0 if blueprint.quantised else LlamaFileType.ALL_F32
+        LlamaFileType[f"MOSTLY_{blueprint.mix.name}" if blueprint.quantised else "ALL_F32"]
     )
     writer.add_quantization_version(2)
     adders: dict[type, Callable[[str, Any], None]] = {
@@ -54,23 +103,4 @@ def write_model(
         adders[type(value)](f"{blueprint.architecture}.{key}", value)
     blueprint.vocabulary.write(writer)
     writer.add_chat_template(blueprint.chat_template)
-
-    sizes = {}
-    for name, shape in blueprint.shapes.items():
-        kind = blueprint.stored_type(name)
-        sizes[name] = math.prod(quants.quant_shape_to_byte_shape(shape, kind))
-        writer.add_tensor_info(name, shape, np.dtype(np.float32), sizes[name], raw_dtype=kind)
-    total, done = sum(sizes.values()), 0
-
-    with replacing(path) as partial:
-        check_room(path, total)
-        try:
-            writer.write_header_to_file(partial)
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-            for name in blueprint.shapes:
-                progress.doing(f"Writing {path.name}", done / total)
-                writer.write_tensor_data(quants.quantize(values(name), blueprint.stored_type(name)))
-                done += sizes[name]
-        finally:
-            writer.close()
+    return writer
