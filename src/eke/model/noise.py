@@ -43,9 +43,16 @@ def constant(kind: int, count: int, value: float) -> bytes:
 
 
 class Noise:
-    """Builds each tensor from a pool of valid blocks, drawn at random."""
+    """Builds each tensor from a pool of valid blocks, drawn at random.
 
-    def __init__(self, seed: int) -> None:
+    A smaller pool is quicker to make. In the K and IQ types, a pool's f16 scales all have the same
+    magnitude unless `varied_scales` is set.
+    """
+
+    def __init__(
+        self, seed: int, pool_values: int = _POOL_VALUES, varied_scales: bool = False
+    ) -> None:
+        self._pool_values, self._varied_scales = pool_values, varied_scales
         self._random = np.random.default_rng(seed)
         self._pools: dict[tuple[int, float], Bytes] = {}
 
@@ -86,10 +93,10 @@ class Noise:
             return np.zeros((1, 256), np.uint8)
         if stored.name in _QUANTISABLE:
             width = max(stored.values, 32)
-            values = self._random.standard_normal((_POOL_VALUES // width, width), np.float32)
+            values = self._random.standard_normal((self._pool_values // width, width), np.float32)
             return quants.quantize(values * spread, GGMLQuantizationType(kind)).view(np.uint8)
 
-        shape = _POOL_VALUES // stored.values, stored.block_bytes
+        shape = self._pool_values // stored.values, stored.block_bytes
         blocks = self._random.integers(256, size=shape, dtype=np.uint8)
         signs = self._random.choice([-1.0, 1.0], size=(len(blocks), 1))
         unit = 1.0
@@ -97,6 +104,10 @@ class Noise:
             _set_scales(stored.name, blocks, signs)
             unit = float(quants.dequantize(blocks[:256], GGMLQuantizationType(kind)).std())
         _set_scales(stored.name, blocks, signs * spread / unit)
+        if self._varied_scales:
+            for offset in _SCALES.get(stored.name, ()):
+                scales = blocks[:, offset : offset + 2].view("<f2")
+                scales *= self._random.uniform(0.5, 1.5, scales.shape)
         return blocks
 
 

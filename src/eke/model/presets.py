@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 _CONVOLUTION_TAPS = 3
+_SIGMOID = 2  # among llama.cpp's gating functions
 Shapes = dict[str, tuple[int, ...]]  # tensor name to shape, slowest axis first
 
 
@@ -44,6 +45,9 @@ class Preset:
             keys["expert_count"] = self.experts
             keys["expert_used_count"] = self.experts_used
             keys["expert_feed_forward_length"] = self.feed_forward
+        if self.architecture == "lfm2moe":
+            keys["leading_dense_block_count"] = 0
+            keys["expert_gating_func"] = _SIGMOID
         if self.convolution_layers:
             keys["shortconv.l_cache"] = _CONVOLUTION_TAPS
             keys["attention.head_count_kv"] = [
@@ -52,7 +56,7 @@ class Preset:
         return keys
 
     def shapes(self, vocabulary: int) -> Shapes:
-        final_norm = "token_embd_norm" if self.architecture == "lfm2" else "output_norm"
+        final_norm = "token_embd_norm" if self.architecture.startswith("lfm2") else "output_norm"
         shapes: Shapes = {"token_embd": (vocabulary, self.width), final_norm: (self.width,)}
         if not self.tied:
             shapes["output"] = (vocabulary, self.width)
@@ -91,6 +95,8 @@ class Preset:
         if not self.experts:
             return self._gate_up_down()
         router: Shapes = {"ffn_gate_inp": (self.experts, self.width)}
+        if self.architecture == "lfm2moe":
+            router["exp_probs_b.bias"] = (self.experts,)
         return router | self._gate_up_down("_exps", self.experts)
 
     def _gate_up_down(self, suffix: str = "", *experts: int) -> Shapes:
