@@ -37,7 +37,8 @@ def test_a_slice_has_the_types_of_its_name(name, usual, finer):
         "blk.1.ffn_down_exps": finer,
         "blk.3.attn_v": finer,
     }
-    assert {tensor: SLICES[name].matrix_type(f"{tensor}.weight") for tensor in expected} == expected
+    mix = SLICES[name].mix
+    assert {tensor: mix.matrix_type(f"{tensor}.weight") for tensor in expected} == expected
 
 
 def test_a_slice_is_written_without_holding_a_whole_tensor(tmp_path):

@@ -1,4 +1,4 @@
-"""GGUF facts, the sample model and random-weight twins."""
+"""GGUF facts, the sample models and random-weight twins."""
 
 from eke.model.facts import Model, read_model
 from eke.model.locate import open_model

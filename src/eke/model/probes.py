@@ -11,11 +11,12 @@ from gguf import quants
 
 from eke.errors import BadInput
 from eke.model.delta_net import DeltaNetPreset
+from eke.model.mixes import Mix
 from eke.model.noise import Noise
 from eke.model.presets import Preset
 from eke.model.twin import noise_for, twin_blueprint
 from eke.model.vocabulary import byte_vocabulary
-from eke.model.writer import Blueprint, Mix, write_encoded
+from eke.model.writer import Blueprint, write_encoded
 from eke.progress import QUIET
 
 PROBED_TYPES = (

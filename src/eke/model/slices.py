@@ -3,21 +3,14 @@
 from dataclasses import dataclass, replace
 
 from eke.model.delta_net import DeltaNetPreset
+from eke.model.mixes import Mix, plain_mix, q4_k_m
 from eke.model.presets import Preset
 
 
 @dataclass(frozen=True)
 class Slice:
     preset: Preset
-    quantisation: str  # as llama-quantize names it
-
-    def matrix_type(self, tensor: str) -> str:
-        """The output is Q6_K. In Q4_K_M, so are attn_v and ffn_down in every other layer."""
-        if tensor == "output.weight":
-            return "q6_k"
-        if self.quantisation == "Q4_K_M" and ("attn_v" in tensor or "ffn_down" in tensor):
-            return "q6_k" if int(tensor.split(".")[1]) % 2 else "q4_k"
-        return self.quantisation.removesuffix("_M").removesuffix("_S").lower()
+    mix: Mix
 
 
 _DENSE = DeltaNetPreset(
@@ -40,12 +33,14 @@ _MOE = replace(
     experts=256,
     experts_used=8,
 )
+# A whole Q4_K_M model has finer types in half of its layers.
+_Q4_K_M = q4_k_m(finer_layers=range(1, 40, 2))
 
 SLICES = {
-    "moe-q4km": Slice(_MOE, "Q4_K_M"),
-    "moe-iq4xs": Slice(_MOE, "IQ4_XS"),
-    "moe-q3k": Slice(_MOE, "Q3_K_S"),
-    "moe-full": Slice(replace(_MOE, layers=40), "Q4_K_M"),
-    "dense-q4km": Slice(_DENSE, "Q4_K_M"),
-    "dense-q40": Slice(_DENSE, "Q4_0"),
+    "moe-q4km": Slice(_MOE, _Q4_K_M),
+    "moe-iq4xs": Slice(_MOE, plain_mix("IQ4_XS", "iq4_xs")),
+    "moe-q3k": Slice(_MOE, plain_mix("Q3_K_S", "q3_k")),
+    "moe-full": Slice(replace(_MOE, layers=40), _Q4_K_M),
+    "dense-q4km": Slice(_DENSE, _Q4_K_M),
+    "dense-q40": Slice(_DENSE, plain_mix("Q4_0", "q4_0")),
 }

@@ -17,7 +17,7 @@ from eke.model.presets import PRESETS, Preset
 from eke.model.slices import SLICES
 from eke.model.types import BY_NUMBER
 from eke.model.vocabulary import Vocabulary, sample_vocabulary
-from eke.model.writer import Blueprint, Floats, Mix, write_encoded, write_model
+from eke.model.writer import Blueprint, Floats, write_encoded, write_model
 from eke.progress import QUIET, Progress
 
 
@@ -29,9 +29,8 @@ def write_twin(
     if name in PRESETS:
         write_random(path, name, PRESETS[name], sample_vocabulary(progress), seed, progress)
     elif name in SLICES:
-        part = SLICES[name]
-        mix = Mix(part.quantisation, part.matrix_type)
-        blueprint = replace(twin_blueprint(name, part.preset, sample_vocabulary(progress)), mix=mix)
+        blueprint = twin_blueprint(name, SLICES[name].preset, sample_vocabulary(progress))
+        blueprint = replace(blueprint, mix=SLICES[name].mix)
         write_encoded(path, blueprint, noise_for(blueprint, Noise(seed)), progress)
     elif name.startswith("hf:") or Path(name).expanduser().exists():
         write_lookalike(open_headers(name, progress), path, seed, progress)

@@ -24,6 +24,9 @@ class Vocabulary:
     tokens: list[str]
     kinds: list[TokenType]
     merges: list[str]
+    pre_tokenizer: str = "smollm"
+    start: str = _START
+    end: str = _END
 
     def padded(self, size: int) -> "Vocabulary":
         extra = range(len(self.tokens), size)
@@ -44,21 +47,26 @@ class Vocabulary:
 
     def write(self, writer: GGUFWriter) -> None:
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre("smollm")
+        writer.add_tokenizer_pre(self.pre_tokenizer)
         writer.add_token_list(self.tokens)
         writer.add_token_types(self.kinds)
         writer.add_token_merges(self.merges)
-        writer.add_bos_token_id(self.tokens.index(_START))
-        writer.add_eos_token_id(self.tokens.index(_END))
+        writer.add_bos_token_id(self.tokens.index(self.start))
+        writer.add_eos_token_id(self.tokens.index(self.end))
         writer.add_add_bos_token(False)
 
 
 def sample_vocabulary(progress: Progress) -> Vocabulary:
     """SmolLM2's tokenizer: a 2 MB download, kept afterwards."""
-    source = json.loads(hub.download(SAMPLE_REPO, "tokenizer.json", progress).read_bytes())
-    ids = source["model"]["vocab"]
+    return download_vocabulary(SAMPLE_REPO, progress)
+
+
+def download_vocabulary(repo: str, progress: Progress) -> Vocabulary:
+    """The tokens and merges in a repository's tokenizer.json."""
+    source = json.loads(hub.download(repo, "tokenizer.json", progress).read_bytes())
+    special = {token["content"]: token["id"] for token in source["added_tokens"]}
+    ids = source["model"]["vocab"] | special
     tokens = sorted(ids, key=ids.get)
-    special = {token["content"] for token in source["added_tokens"]}
     return Vocabulary(
         tokens,
         [TokenType.CONTROL if token in special else TokenType.NORMAL for token in tokens],

@@ -9,25 +9,15 @@ from typing import Any
 
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFWriter, LlamaFileType, quants
-from numpy.typing import NDArray
 
 from eke.files import check_room, replacing
+from eke.model.k_quants import Floats, quantise
+from eke.model.mixes import Q8_0, Mix
 from eke.model.presets import Shapes
 from eke.model.vocabulary import Vocabulary
 from eke.progress import Progress
 
-Floats = NDArray[np.float32]
-
-
-@dataclass(frozen=True)
-class Mix:
-    """How a model's matrices are quantised."""
-
-    name: str  # as llama-quantize names it, such as Q4_K_M
-    matrix_type: Callable[[str], str]  # from a tensor's name to its type's, such as q6_k
-
-
-_Q8_0 = Mix("Q8_0", lambda _: "q8_0")
+__all__ = ["Blueprint", "Floats", "write_encoded", "write_model"]
 
 
 @dataclass(frozen=True)
@@ -39,7 +29,7 @@ class Blueprint:
     chat_template: str
     shapes: Shapes
     quantised: bool = True  # with the mix, else all F32
-    mix: Mix = _Q8_0
+    mix: Mix = Q8_0
 
     def stored_type(self, name: str) -> GGMLQuantizationType:
         """The mix's type for matrices; llama.cpp wants norms, routers and convolutions in F32."""
@@ -54,7 +44,7 @@ def write_model(
     """`values(name)` gives each tensor of the blueprint, in order."""
 
     def encoded(name: str) -> list[bytes]:
-        return [quants.quantize(values(name), blueprint.stored_type(name)).tobytes()]
+        return [quantise(values(name), blueprint.stored_type(name)).tobytes()]
 
     write_encoded(path, blueprint, encoded, progress)
 
