@@ -8,7 +8,7 @@ from eke.model.k_quants import quantise
 
 pytestmark = pytest.mark.filterwarnings("error")
 
-# llama.cpp's own RMS errors on normal values are 0.0713 and 0.0177.
+# llama.cpp's own RMS errors on normal values are 0.0712 and 0.0177.
 LIMITS = {GGMLQuantizationType.Q4_K: 0.073, GGMLQuantizationType.Q6_K: 0.018}
 
 

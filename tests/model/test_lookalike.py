@@ -62,7 +62,7 @@ def test_twins_of_other_architectures_have_finite_logits(packaged, shape, name):
     assert all(-30 < chance <= 0 for chance in chances)
 
 
-def test_a_twin_from_the_hub_is_the_twin_of_the_file(stand_in, tiny, tmp_path):
+def test_a_twin_from_the_hub_is_the_twin_of_the_file(tiny, stand_in, tmp_path):
     stand_in.files = {"m-Q8_0.gguf": tiny.path}
     remote = write_twin("hf:owner/repo", tmp_path / "a.gguf")
     assert stand_in.sent < tiny.weights_bytes
