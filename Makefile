@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --no-deps
-KERNEL := CMakeLists.txt $(wildcard csrc/*.[ch] csrc/*/*.[ch])
+KERNEL := CMakeLists.txt $(wildcard csrc/*/*.[ch] csrc/*/*/*.[ch])
 C_SOURCES := $(filter %.c %.h,$(KERNEL)) $(wildcard benchmarks/*.c tests/*/*.[ch])
 LOCK := uv pip compile --quiet --universal --generate-hashes --python-version 3.11 --no-annotate \
 	--custom-compile-command "make lock" pyproject.toml --group build
@@ -31,13 +31,13 @@ bench-serve: native .venv/check.stamp
 bench-agents: native .venv/check.stamp
 	$(BIN)/python -m benchmarks.agents $(ARGS)
 
-# The kernel's tests run beside the lint. The rest start engines, which need the cores to themselves.
+# The kernels' tests run beside the lint. The rest start engines, which need the cores to themselves.
 check: .venv/check.stamp
 	$(MAKE) -j2 lint check-kernel
-	$(BIN)/python -m pytest --ignore tests/attention
+	$(BIN)/python -m pytest --ignore tests/attention --ignore tests/kernels
 
 check-kernel: .venv/check.stamp
-	$(BIN)/python -m pytest -q tests/attention
+	$(BIN)/python -m pytest -q tests/attention tests/kernels
 
 check-native: lint native
 	$(BIN)/python -m pytest -m native

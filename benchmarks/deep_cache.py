@@ -1,8 +1,9 @@
 """Makes a deep cache from a shallow one, by repeating the rows of a saved slot.
 
 Attention takes as long on repeated rows as on any others, and stock llama.cpp would need hours to
-prefill the deepest case. It suits plain models only. The layout is found from the file itself,
-since forks differ in what they keep for each cell:
+prefill the deepest case. It suits plain models and hybrids, whose recurrent state follows the cache
+and is kept as it is. The layout is found from the file itself, since forks differ in what they keep
+for each cell:
 
     magic, version, token count, tokens; anything; cell count; for each cell, its position and more;
     whether V is transposed; layer count; anything; each layer's K; each layer's V; anything.
@@ -42,7 +43,8 @@ def deepen(source, target, cells, tokens):
             values = np.frombuffer(data, np.uint8, runs * cells * cell_bytes, at + 12)
             out.write(data[at : at + 12] + np.tile(values.reshape(runs, -1), times).tobytes())
             at += 12 + values.size
-        out.write(data[at:])
+        last_position = [struct.pack("<Ii", 1, count - 1) for count in (cells, len(tokens))]
+        out.write(data[at : at + 8].replace(*last_position) + data[at + 8 :])
 
 
 def _cell_records(data, start, cells):

@@ -16,10 +16,12 @@ from eke.engine.process import run
 from eke.engine.server import TIME_LIMIT
 from eke.errors import EngineError
 from eke.measure.requests import extend, filler
+from eke.model.anatomy import dissect
 from eke.settings import Settings
 
 BATCH = 4
 WORK = ("prefill", "decode", "batch")
+PACKAGED = "eke in the packaged engine"
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,25 @@ class Case:
     rounds: int
 
 
+def kernel_rivals(engine, peer, threads, packaged=None):
+    """Every kernel of eke's, against each rival with and without its repacking."""
+    on = Settings(threads=threads, flash_attn="on", checkpoints=0)
+    ours = replace(on, kernels="eke", attention="eke", weight_copy_mib=4096)
+    found = [("eke", engine, ours), ("stock", engine, on)]
+    found.append(("stock, --no-repack", engine, replace(on, no_repack=True)))
+    if peer:
+        found.append((peer.name, peer.engine, on))
+    if peer and peer.args:
+        found.append(
+            (f"{peer.name}, {' '.join(peer.args)}", peer.engine, replace(on, extra=peer.args))
+        )
+    if packaged:
+        found.append((PACKAGED, packaged, ours))
+    return [Rival(name, "f16", its, settings) for name, its, settings in found]
+
+
 def rivals(engine, peer, threads):
+    """eke's attention alone, with two cache types."""
     found = []
     for cache in ("f16", "q8_0"):
         on = Settings(threads=threads, flash_attn="on", cache_k=cache, cache_v=cache)
@@ -81,6 +101,7 @@ def rivals(engine, peer, threads):
 def measure(model, case, contenders):
     """Tokens a second in each round, as {cache: {rival: {work: [speeds]}}}."""
     total = case.depth + case.prompt + case.steps + BATCH
+    recurrent = not all(layer.kv_heads for layer in dissect(model).layers)
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(snapshots.snapshot_folder())
         ready, tokens = [], None
@@ -91,10 +112,11 @@ def measure(model, case, contenders):
             tokens = tokens or filler(server, total + 1)
             layout = f"{rival.engine.identity}-{rival.cache}-{settings.flash_attn}"
             _reach_depth(server, case, tokens, folder, layout)
-            stopwatch = Stopwatch(server, case, tokens)
+            stopwatch = Stopwatch(server, case, tokens, layout if recurrent else None)
             stopwatch.branch(BATCH, 2)  # warms it up
-            if bool(server.kernel_report().ran) != (settings.attention == "eke"):
-                raise EngineError(f"{rival.name} ran on the wrong attention kernel")
+            report, wanted = server.kernel_report(), (settings.attention, settings.kernels)
+            if (bool(report.ran), bool(report.ops)) != tuple(own == "eke" for own in wanted):
+                raise EngineError(f"{rival.name} ran on the wrong kernels")
             ready.append((rival, stopwatch))
 
         speeds = {}
@@ -124,16 +146,26 @@ def _reach_depth(server, case, tokens, folder, layout):
 class Stopwatch:
     """Times each piece of work on a server at depth, in tokens a second."""
 
-    def __init__(self, server, case, tokens):
-        self.server, self.case, self.tokens = server, case, tokens
+    def __init__(self, server, case, tokens, snapshot=None):
+        """A model that cannot roll back needs a `snapshot` of the depth."""
+        self.server, self.case, self.tokens, self.snapshot = server, case, tokens, snapshot
         self.first_tokens = itertools.cycle(sorted(set(tokens))[:2])
 
     def branch(self, count, steps):
         """Computes `count` tokens after the depth. The first differs from the last request's, so
         the engine drops that request and keeps the depth."""
         depth, tokens = self.case.depth, self.tokens
-        prompt = [*tokens[:depth], next(self.first_tokens), *tokens[depth + 1 : depth + count]]
-        return extend(self.server, prompt, depth, steps, TIME_LIMIT)
+        if self.snapshot and depth:
+            time.sleep(0.3)  # see _reach_depth
+            self.server.post("/slots/0?action=restore", {"filename": self.snapshot})
+        self.prompt = [*tokens[:depth], next(self.first_tokens), *tokens[depth + 1 : depth + count]]
+        return extend(self.server, self.prompt, depth, steps, TIME_LIMIT)
+
+    def go_on(self, count):
+        """Computes `count` more tokens after the last request's."""
+        cached = len(self.prompt)
+        self.prompt += self.tokens[cached : cached + count]
+        return extend(self.server, self.prompt, cached, 0, TIME_LIMIT)
 
     def prefill(self):
         return self.case.prompt / self.branch(self.case.prompt, 0).prompt_seconds
@@ -142,7 +174,8 @@ class Stopwatch:
         return self.case.steps / self.branch(1, self.case.steps).generate_seconds
 
     def batch(self):
-        replies = [self.branch(BATCH, 0) for _ in range(self.case.steps // BATCH)]
+        self.branch(BATCH, 0)
+        replies = [self.go_on(BATCH) for _ in range(self.case.steps // BATCH)]
         return BATCH * len(replies) / sum(reply.prompt_seconds for reply in replies)
 
 

@@ -47,9 +47,12 @@ def session_home(tmp_path_factory):
 def home(request, tmp_path_factory, session_home):
     # Probing and admitting an engine takes seconds, so only their own tests start without that.
     notes = None if request.path.parent.name == "engine" else session_home / "cache" / "engines"
+    shared = set(psutil.Process().children(recursive=True))  # a module's own, which outlive a test
     with eke_home(tmp_path_factory.mktemp("eke home"), notes) as folder:
         yield folder
-    assert not psutil.Process().children(recursive=True), "the test left a process behind"
+    assert set(psutil.Process().children(recursive=True)) <= shared, (
+        "the test left a process behind"
+    )
 
 
 @pytest.fixture(scope="session")

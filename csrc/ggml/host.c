@@ -2,15 +2,9 @@
 
 #include <string.h>
 
-#include "../types.h"
+#include "../core/cache_types.h"
 
 eke_host host;
-
-const int eke_host_types[EKE_FA_OTHER] = {
-    [EKE_FA_F32] = HOST_F32, [EKE_FA_F16] = HOST_F16, [EKE_FA_Q8_0] = HOST_Q8_0,
-    [EKE_FA_Q4_0] = 2,       [EKE_FA_Q4_1] = 3,       [EKE_FA_Q5_0] = 6,
-    [EKE_FA_Q5_1] = 7,       [EKE_FA_IQ4_NL] = 20,    [EKE_FA_BF16] = 30,
-};
 
 #ifdef _WIN32
 #include <windows.h>
@@ -47,9 +41,8 @@ static bool find_functions(void) {
 static bool inspect_types(void) {
     for (int type = 0; type < EKE_FA_OTHER; type++) {
         const eke_fa_layout *layout = &eke_fa_layouts[type];
-        const size_t bytes = (size_t)(layout->quantised ? layout->bytes : layout->bytes / BLOCK);
-        if (strcmp(host.type_name(eke_host_types[type]), layout->name) ||
-            host.type_size(eke_host_types[type]) != bytes)
+        if (strcmp(host.type_name(layout->number), layout->name) ||
+            (int64_t)host.type_size(layout->number) != unit_bytes(type))
             return false;
     }
     return true;
@@ -77,24 +70,48 @@ static bool inspect_backend_table(void) {
     return known;
 }
 
+int eke_use_count(const host_graph *graph, const host_tensor *t) {
+    if (!graph->uses || !graph->slots || t->flags & HOST_IS_OUTPUT) return -1;
+    size_t slot = ((uintptr_t)t >> 4) % graph->slots;
+    for (size_t tried = 0; tried < graph->slots; tried++, slot = (slot + 1) % graph->slots) {
+        if (!(graph->taken[slot / 32] >> slot % 32 & 1)) break;
+        if (graph->keys[slot] == t) return graph->uses[slot];
+    }
+    return -1;
+}
+
+/* The pointers must lead into the graph's own memory before any is followed. */
+static bool inspect_graph(void *arena, host_tensor *node) {
+    enum { ROOM = 8, MOST_BYTES = 4096 };
+    host_graph *graph = host.new_graph_custom(arena, ROOM, false);
+    host.build_forward_expand(graph, node);
+    host.computed = node->flags;
+    const void *const arrays[] = {graph->nodes, graph->uses, graph->taken, graph->keys};
+    for (int i = 0; i < 4; i++)
+        if ((uintptr_t)arrays[i] - (uintptr_t)graph > MOST_BYTES) return false;
+    return graph->room == ROOM && graph->count == 1 && graph->nodes[0] == node &&
+           graph->slots < 8 * ROOM && eke_use_count(graph, node) == 0 &&
+           eke_use_count(graph, node->input[0]) == 1;
+}
+
 /* Has the engine build an attention node, and reads back everything that went into it. */
 static bool inspect_node(void) {
-    enum { TENSOR_AND_HEADER_BYTES = 336 + 32 };
+    enum { TENSOR_AND_HEADER_BYTES = 336 + 32, Q8_0 = 8 };
     if (host.tensor_overhead() != TENSOR_AND_HEADER_BYTES) return false;
     void *arena = host.init((host_arena){1 << 16, NULL, false});
     if (!arena) return false;
-    host_tensor *q = host.new_tensor_4d(arena, HOST_F32, 32, 3, 2, 1);
-    host_tensor *k = host.new_tensor_4d(arena, HOST_Q8_0, 32, 5, 1, 1);
-    host_tensor *v = host.new_tensor_4d(arena, HOST_F16, 64, 5, 1, 1);
-    host_tensor *mask = host.new_tensor_4d(arena, HOST_F16, 5, 64, 1, 1);
-    const host_tensor *node = host.flash_attn_ext(arena, q, k, v, mask, 0.25f, 2, 3);
-    host.attention_op = node->op;
+    host_tensor *q = host.new_tensor_4d(arena, EKE_F32, 32, 3, 2, 1);
+    host_tensor *k = host.new_tensor_4d(arena, Q8_0, 32, 5, 1, 1);
+    host_tensor *v = host.new_tensor_4d(arena, EKE_F16, 64, 5, 1, 1);
+    host_tensor *mask = host.new_tensor_4d(arena, EKE_F16, 5, 64, 1, 1);
+    host_tensor *node = host.flash_attn_ext(arena, q, k, v, mask, 0.25f, 2, 3);
     const bool known = node->input[0] == q && node->input[1] == k && node->input[2] == v &&
                        node->input[3] == mask && node->data == host.get_data(node) &&
                        node->op != q->op && node->extent[0] == 64 && node->extent[1] == 2 &&
                        node->extent[2] == 3 && node->parameter[0].real == 0.25f &&
                        node->parameter[1].real == 2 && node->parameter[2].real == 3 &&
-                       k->type == HOST_Q8_0 && k->stride[1] == 34 && v->stride[1] == 128;
+                       k->type == Q8_0 && k->stride[1] == 34 && v->stride[1] == 128 &&
+                       inspect_graph(arena, node);
     host.free(arena);
     return known;
 }
@@ -111,7 +128,7 @@ const char *eke_host_inspect(void) {
         return "its device table has an unknown layout";
     if (!inspect_backend_table()) return "its backend table has an unknown layout";
     if (!inspect_types()) return "its cache types are numbered or sized in an unknown way";
-    if (!inspect_node()) return "its tensors have an unknown layout";
+    if (!inspect_node()) return "its tensors or graphs have an unknown layout";
     host.set_cpu_threads = (void (*)(void *, int))host.backend_reg_get_proc_address(
         registry, "ggml_backend_set_n_threads");
     return host.set_cpu_threads ? NULL : "its CPU backend does not take a thread count";

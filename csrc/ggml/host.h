@@ -8,25 +8,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "../eke_attention.h"
+#include "../core/ops.h"
 
-enum { HOST_F32 = 0, HOST_F16 = 1, HOST_Q8_0 = 8, HOST_I32 = 26 };
-enum {
-    HOST_Q,
-    HOST_K,
-    HOST_V,
-    HOST_MASK,
-    HOST_SINKS,
-    HOST_ROW_LIST
-}; /* an attention node's inputs */
 enum { HOST_CPU_DEVICE = 0, HOST_ACCELERATOR = 3 };
 enum { HOST_OK = 0, HOST_OUT_OF_MEMORY = -2 };
-enum {
-    HOST_INPUTS = 10,
-    HOST_PARAMETERS = 16,
-    HOST_DEVICE_SLOTS = 15,
-    HOST_MAX_BACKEND_SLOTS = 16
-};
+enum { HOST_IS_OUTPUT = 2 /* a tensor's flag */, HOST_HOLDS_WEIGHTS = 1 /* a buffer's use */ };
+enum { HOST_INPUTS = 10, HOST_MAX_BACKEND_SLOTS = 16 };
+enum { HOST_OPEN_SLOT = 5, HOST_SUPPORTS_SLOT = 9, HOST_DEVICE_SLOTS = 15 }; /* a device's table */
 
 /* The leading fields of a graph node. */
 typedef struct host_tensor {
@@ -35,16 +23,33 @@ typedef struct host_tensor {
     int64_t extent[4];
     size_t stride[4];
     int32_t op;
-    union {
-        int32_t bits;
-        float real;
-    } parameter[HOST_PARAMETERS];
+    eke_parameter parameter[EKE_PARAMETERS];
     int32_t flags;
     struct host_tensor *input[HOST_INPUTS];
     struct host_tensor *view_of;
     size_t view_offset;
     void *data;
 } host_tensor;
+
+/* The leading fields of a graph. `keys` is a hash table of its tensors, and `uses` has the number
+ * of nodes that read each. Both cover the whole graph, even if `nodes` is only one device's part.
+ */
+typedef struct {
+    int room, count, leaf_count;
+    host_tensor **nodes, **gradients, **accumulators, **leaves;
+    int32_t *uses;
+    size_t slots;
+    uint32_t *taken;
+    host_tensor **keys;
+} host_graph;
+
+typedef struct {
+    const char *name;
+    int64_t block, interleaved_block;
+    size_t block_bytes;
+    bool quantised;
+    void (*to_float)(const void *, float *, int64_t);
+} host_type;
 
 typedef struct {
     size_t bytes;
@@ -70,19 +75,22 @@ typedef void (*host_task)(host_tensor *, const host_tensor *, int thread, int th
     X(size_t, type_size, (int))                                                                  \
     X(size_t, quantize_chunk,                                                                    \
       (int, const float *, void *, int64_t, int64_t, int64_t, const float *))                    \
-    X(void *, new_graph_custom, (void *, size_t, bool))                                          \
-    X(void, build_forward_expand, (void *, host_tensor *))                                       \
-    X(int, graph_n_nodes, (void *))                                                              \
-    X(host_tensor *, graph_node, (void *, int))                                                  \
+    X(const host_type *, get_type_traits, (int))                                                 \
+    X(const char *, op_name, (int))                                                              \
+    X(const char *, op_desc, (const host_tensor *))                                              \
+    X(host_graph *, new_graph_custom, (void *, size_t, bool))                                    \
+    X(void, build_forward_expand, (host_graph *, host_tensor *))                                 \
+    X(size_t, backend_dev_count, (void))                                                         \
+    X(void *, backend_dev_get, (size_t))                                                         \
+    X(const char *, backend_dev_name, (void *))                                                  \
     X(void *, backend_dev_by_type, (int))                                                        \
-    X(void *, backend_dev_by_name, (const char *))                                               \
     X(void *, backend_dev_init, (void *, const char *))                                          \
     X(void *, backend_dev_backend_reg, (void *))                                                 \
-    X(void *, backend_dev_host_buffer_type, (void *))                                            \
     X(void *, backend_reg_get_proc_address, (void *, const char *))                              \
-    X(void *, backend_cpu_buffer_type, (void))                                                   \
-    X(bool, backend_buft_is_host, (void *))                                                      \
-    X(int, backend_graph_compute, (void *, void *))                                              \
+    X(const char *, backend_buffer_name, (void *))                                               \
+    X(bool, backend_buffer_is_host, (void *))                                                    \
+    X(int, backend_buffer_get_usage, (void *))                                                   \
+    X(int, backend_graph_compute, (void *, host_graph *))                                        \
     X(void, backend_free, (void *))
 
 typedef struct {
@@ -96,36 +104,16 @@ typedef struct {
     void (*set_cpu_threads)(void *backend, int threads);
     void *cpu_device;
     int api_version;
-    int attention_op;
+    int32_t computed; /* the flags of a node that is to be computed */
     int backend_slots, compute_slot;
 } eke_host;
 
 extern eke_host host;
 
-/* ggml's number for each eke_fa_type. */
-extern const int eke_host_types[EKE_FA_OTHER];
-
-/* Fills `host`. Returns NULL, or why this engine cannot be trusted with the kernel. */
+/* Fills `host`. Returns NULL, or why this engine cannot be trusted with the kernels. */
 const char *eke_host_inspect(void);
 
-/* Reads an attention node as a problem. Returns NULL, or what about it the kernel declines. */
-const char *eke_read_node(const host_tensor *node, eke_fa_problem *p);
-
-/* Runs every path of the kernel beside the engine's own attention, and describes the outcome.
- * Returns whether they agree. */
-bool eke_check_paths(int isa, char *outcome, size_t room);
-
-/* The engine's own CPU threads, lent to the kernel. */
-typedef struct {
-    void *arena, *graph, *cpu_backend;
-    eke_fa_work work;
-    void *arg;
-    int wanted;    /* by the current run */
-    int available; /* as the engine last set it */
-} eke_lent_threads;
-
-bool eke_lent_threads_open(eke_lent_threads *lent);
-void eke_lent_threads_close(eke_lent_threads *lent);
-void eke_lent_threads_run(void *lent, int threads, eke_fa_work work, void *arg);
+/* How many nodes read a tensor; -1 if that is not known, or if its caller reads it too. */
+int eke_use_count(const host_graph *graph, const host_tensor *t);
 
 #endif

@@ -23,8 +23,9 @@ _RANGES = {
     "moe_cache_mib": (0, 1 << 24),
     "cache_ram": (-1, 1 << 24),
     "checkpoints": (0, 1 << 16),
+    "weight_copy_mib": (0, 1 << 24),
 }
-_CHOICES = {"flash_attn": ("on", "off"), "attention": ("eke", "stock")}
+_CHOICES = {"flash_attn": ("on", "off"), "attention": ("eke", "stock"), "kernels": ("eke", "stock")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +51,10 @@ class Settings:
     kv_unified: bool = False
     swa_full: bool = False
     rpc: str | None = None
+    no_repack: bool | None = None  # llama.cpp leaves its own weights as the file has them
+    kernels: Attention | None = None  # for every op on the CPU, unless `attention` differs
+    kernel_ops: tuple[str, ...] | None = None  # those that the engine admitted, beside attention
+    weight_copy_mib: int | None = None  # for the kernels' interleaved copies of dense weights
     attention: Attention | None = None
     fa_head_split: bool | None = None  # whether eke's kernel shares out KV heads in prefill
     hexagon_head_split: bool | None = None  # the same, for llama.cpp's Hexagon backend
@@ -68,6 +73,10 @@ class Settings:
             raise BadInput(
                 f"A {self.cache_v} V cache needs flash attention. Use -fa on, or drop -ctv."
             )
+
+    @property
+    def attention_kernel(self) -> Attention | None:
+        return self.attention or self.kernels
 
     @property
     def quantised_v(self) -> bool:

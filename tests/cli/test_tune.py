@@ -13,11 +13,12 @@ import pytest
 from eke.engine import logs
 from eke.engine.probe import free_port
 from eke.engine.process import Process
+from eke.model.probes import write_probe
 from eke.store import History
 
 TURN = ["--depth", 256, "-p", 128, "-n", 8]
 QUICK = ["--quick", "--budget", 40]
-NARROW = ["--attention", "stock", "-fa", "on", "-t", 2, "-ub", 128, "-b", 128]
+NARROW = ["--kernels", "stock", "-fa", "on", "-t", 2, "-ub", 128, "-b", 128]
 
 
 @pytest.mark.native
@@ -29,7 +30,7 @@ def test_tunes_the_sample_and_stores_everything(eke, engine, sample, machine):
     for side in (found["baseline"], found["best"]):
         assert side["turn_seconds"] == pytest.approx(128 / side["speed_pp"] + 8 / side["speed_tg"])
     changed = {k: v for k, v in found["baseline"]["settings"].items() if v}
-    assert changed == {"context": 4096, "slots": 1, "attention": "stock"}
+    assert changed == {"context": 4096, "slots": 1, "attention": "stock", "kernels": "stock"}
 
     with History() as history:
         trials, profile = history.trials(found["run"]), history.profile(sample, machine)
@@ -40,11 +41,14 @@ def test_tunes_the_sample_and_stores_everything(eke, engine, sample, machine):
     assert all(t.state.ram_bytes > sample.weights_bytes for t in trials if t.measurement)
     assert found["baseline"]["first_token_cold"] > found["baseline"]["first_token_warm"]
     assert profile.measurement.turn_seconds == found["best"]["turn_seconds"]
-    assert ("GGML_BACKEND_PATH" in found["env"]) == (profile.settings.attention == "eke")
+    ours = "eke" in (profile.settings.attention, profile.settings.kernels)
+    assert ("GGML_BACKEND_PATH" in found["env"]) == ours
+    on_ops = next(t for t in trials if t.settings.kernels == "eke")
+    assert logs.kernel_report(Path(on_ops.log).read_text(errors="replace")).ops
 
 
 def test_the_printed_command_serves_on_the_kernel(eke, engine, twin):
-    options = ["--engine", engine.path, "--attention", "eke", "-t", 2, "-ub", 64, "-ctk", "f16"]
+    options = ["--engine", engine.path, "--kernels", "eke", "-t", 2, "-ub", 64, "-ctk", "f16"]
     done = eke("tune", twin("tiny-hybrid").path, *options, *TURN, *QUICK)
     assert "winner against baseline" in done.stdout
     port, lines = free_port(), done.stdout.splitlines()
@@ -63,7 +67,23 @@ def test_the_printed_command_serves_on_the_kernel(eke, engine, twin):
                 assert not shell.ended(), shell.log()
             time.sleep(0.1)
         assert reply.json()["tokens_predicted"] == 4
-        assert logs.kernel_report(shell.log()).ran
+        report = logs.kernel_report(shell.log())
+        assert report.ran
+        assert {op for op, *_ in report.ops} >= {"matmul", "convolution"}
+
+
+@pytest.mark.native
+def test_stock_without_repacking_is_a_rival(eke, build, tmp_path):
+    write_probe(model := tmp_path / "probe.gguf", "qwen35moe")
+    fixed = ["--kernels", "stock", "-fa", "on", "-t", 2, "-ub", 128, "-b", 128, "-ctk", "f16"]
+    found = eke.json("tune", model, "--engine", build("new").path, *fixed, *TURN, "--budget", 30)
+    with History() as history:
+        said = {
+            t.settings.no_repack: "CPU_REPACK model buffer"
+            in Path(t.log).read_text(errors="replace")
+            for t in history.trials(found["run"])
+        }
+    assert said == {None: True, True: False}
 
 
 def test_a_candidate_that_crashes_is_a_result(eke, wrapped, tiny):
@@ -79,7 +99,7 @@ def test_a_candidate_that_crashes_is_a_result(eke, wrapped, tiny):
 def test_out_of_memory_steps_the_baseline_down(eke, wrapped, tiny):
     short = 'echo "ggml_aligned_malloc: insufficient memory"; echo "failed to allocate buffer"'
     folder = wrapped(f'case "$*" in *"-ub 128"*) ;; *" -c 4096"*) {short}; exit 1;; esac')
-    fixed = ["--attention", "stock", "-fa", "on", "-t", 2, "-ctk", "f16"]
+    fixed = ["--kernels", "stock", "-fa", "on", "-t", 2, "-ctk", "f16"]
     found = eke.json("tune", tiny.path, "--engine", folder, *fixed, *TURN, *QUICK)
     assert found["best"]["settings"]["ubatch"] == 128
     assert "baseline-stepped-down" in [finding["id"] for finding in found["findings"]]
@@ -151,7 +171,7 @@ def steps(found):
         (2, "--checks absent.yaml", "Cannot read absent.yaml"),
         (2, "-ctk q3", "no cache type"),
         (2, "-- --nonsense", "invalid argument: --nonsense"),
-        (1, "--depth 30000 --budget 2 --attention stock", "The budget ran out"),
+        (1, "--depth 30000 --budget 2 --kernels stock", "The budget ran out"),
     ],
 )
 def test_a_run_that_cannot_work_says_why(eke, packaged, tiny, status, words, message):

@@ -1,6 +1,5 @@
 """What real engines give the kernel, and that it then agrees with stock."""
 
-import re
 from dataclasses import replace
 
 import pytest
@@ -110,10 +109,16 @@ def test_with_vulkan_the_kernel_gets_the_cpus_layers_and_only_those(packaged, ti
     # Three of the four layers' attention stays on the CPU. Large batches would visit the GPU.
     partial = replace(BASE, gpu_layers=2, extra=("--no-op-offload",))
     settings, _ = choose_attention(engine, tiny, partial)
-    verbose = replace(engine, support=replace(engine.support, log_args=("-v",)))
-    ours, server = logits(verbose, tiny, settings, env={"GGML_SCHED_DEBUG": "2"})
-    nodes = re.findall(r"\(FLASH_ATTN\): +\S*-(\d+) \([^)]*\) \[ *(\w+)", server.process.log())
-    assert set(nodes) == {("0", "EKE"), ("1", "EKE"), ("2", "EKE"), ("3", "Vulka")}
+    ours, server = logits(engine, tiny, settings, env={"EKE_COMPARE": "1"})
+    graphs = (
+        len(
+            logits(engine, tiny, replace(settings, gpu_layers=0), env={"EKE_COMPARE": "1"})[1]
+            .kernel_report()
+            .compared
+        )
+        // 4
+    )
+    assert len(server.kernel_report().compared) == 3 * graphs > 0
     assert {path[0] for path in server.kernel_report().ran} == {"prefill", "batch", "decode"}
     assert_agree(ours, logits(engine, tiny, partial)[0], within=0.4)
 

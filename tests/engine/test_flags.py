@@ -24,20 +24,27 @@ def test_only_what_was_set_is_spelled(packaged, tiny):
 def test_the_kernel_is_loaded_in_the_way_that_suits_the_devices(packaged):
     with_cards = replace(packaged, gpus=logs.devices(LISTING))
 
-    def switch(engine, *extra):
-        env, args = kernel_switch(engine, Settings(extra=extra))
-        return env.get("EKE_FA_HOST_DEVICE"), args
+    def args(engine, *extra):
+        return kernel_switch(engine, Settings(extra=extra))[1]
 
-    assert switch(packaged) == (None, ["-ot", "^$=CPU"])
-    assert switch(with_cards) == ("CUDA0", ["-dev", "CUDA0,Vulkan0"])
-    assert switch(with_cards, "-dev", "Vulkan0") == ("Vulkan0", [])
-    assert switch(with_cards, "-dev", "none") == (None, ["-ot", "^$=CPU"])
+    assert args(packaged) == ["-ot", "^$=CPU"]
+    assert args(with_cards) == ["-dev", "CUDA0,Vulkan0"]
+    assert args(with_cards, "-dev", "Vulkan0") == []
+    assert args(with_cards, "-dev", "none") == ["-ot", "^$=CPU"]
 
 
-def test_a_build_without_openmp_is_told_not_to_spin(packaged, tiny):
-    own_threads = replace(packaged, support=replace(packaged.support, features=frozenset()))
-    assert "--poll 0" in server_command(own_threads, tiny, Settings(attention="eke")).shell()
-    assert "--poll" not in server_command(own_threads, tiny, Settings(attention="stock")).shell()
+@pytest.mark.parametrize(
+    ("settings", "ops"),
+    [
+        (Settings(kernels="stock"), None),
+        (Settings(attention="eke"), "attention"),
+        (Settings(attention="eke", kernels="stock"), "attention"),
+        (Settings(kernels="eke"), "all,attention"),
+        (Settings(kernels="eke", attention="stock", kernel_ops=("router",)), "router,-attention"),
+    ],
+)
+def test_attention_follows_the_other_kernels_unless_it_is_set(packaged, tiny, settings, ops):
+    assert server_command(packaged, tiny, settings).env.get("EKE_OPS") == ops
 
 
 @pytest.mark.parametrize(

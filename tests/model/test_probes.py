@@ -7,8 +7,8 @@ import pytest
 from eke.engine import Server
 from eke.errors import BadInput
 from eke.model import read_model
-from eke.model.probes import PROBED_TYPES, write_probe
-from eke.model.types import BY_NUMBER
+from eke.model.probes import write_probe
+from eke.model.types import BY_NUMBER, KERNEL_TYPES
 from eke.settings import Settings
 
 
@@ -22,8 +22,8 @@ def test_experts_and_dense_matrices_each_use_every_type(probe):
     types = {t.name: BY_NUMBER[t.type].name for t in probe.tensors if t.name.startswith("blk.")}
     exact = {name for name, kind in types.items() if kind == "f32"}
     experts = {name for name in types if "_exps" in name}
-    assert {types[name] for name in experts} == set(PROBED_TYPES)
-    assert {types[name] for name in types.keys() - experts - exact} == set(PROBED_TYPES)
+    assert {types[name] for name in experts} == set(KERNEL_TYPES)
+    assert {types[name] for name in types.keys() - experts - exact} == set(KERNEL_TYPES)
     assert all(kind == types[name.replace("ffn_up", "ffn_gate")] for name, kind in types.items())
     parts = ("norm", "gate_inp", "conv1d", "conv.conv")
     assert {name for name in types if any(part in name for part in parts)} <= exact

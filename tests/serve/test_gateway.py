@@ -148,7 +148,7 @@ def test_the_page_follows_requests_and_crashes(serve):
 
 @pytest.mark.native
 def test_the_profile_is_used_under_the_users_flags_unless_it_is_stale(serve, build, tiny, machine):
-    tuned = Settings(context=4096, ubatch=64, threads=1, attention="stock")
+    tuned = Settings(context=4096, ubatch=64, threads=1, attention="stock", kernels="stock")
     with History() as history:
         run = history.start_run("tune", tiny, machine, build("old"), WORKLOAD)
         history.finish_run(run, {}, tuned, TAKEN)
@@ -168,14 +168,33 @@ def test_the_profile_is_used_under_the_users_flags_unless_it_is_stale(serve, bui
     )
 
 
-@pytest.mark.parametrize(("verdict", "attention"), [("out of time", "eke"), ("slower", "stock")])
-def test_a_kernel_that_tune_never_judged_is_used(packaged, tiny, machine, verdict, attention):
-    result = {"rejected": [{"verdict": verdict, "settings": {"attention": "eke"}}]}
+@pytest.mark.parametrize(
+    ("late", "tuned", "asked", "used"),
+    [
+        ("attention", "stock", None, ("eke", "stock")),
+        ("kernels", "stock", None, ("stock", "eke")),
+        (None, "stock", None, ("stock", "stock")),
+        (None, None, None, ("stock", "eke")),  # a profile from before there were other kernels
+        (None, "stock", "eke", ("eke", "eke")),
+        ("attention", "eke", "stock", ("stock", "stock")),
+    ],
+)
+def test_a_kernel_that_tune_never_judged_is_used(packaged, tiny, machine, late, tuned, asked, used):
+    result = {
+        "rejected": [
+            {"verdict": "out of time" if name == late else "slower", "settings": {name: "eke"}}
+            for name in ("attention", "kernels")
+        ]
+    }
     with History() as history:
         run = history.start_run("tune", tiny, machine, packaged, WORKLOAD)
-        history.finish_run(run, result, Settings(context=4096, attention="stock"), TAKEN)
-    choice = choose(tiny)
-    assert (choice.source, choice.settings.attention) == ("the profile of run 1", attention)
+        history.finish_run(
+            run, result, Settings(context=4096, attention="stock", kernels=tuned), TAKEN
+        )
+    choice = choose(tiny, Settings(kernels=asked))
+    assert choice.source == "the profile of run 1"
+    assert (choice.settings.attention, choice.settings.kernels) == used
+    assert bool(choice.settings.weight_copy_mib) == (used[1] == "eke")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Finds and loads the compiled kernel. The structures mirror csrc/eke_attention.h."""
+"""Finds and loads the compiled kernel. The structures mirror csrc/attention/eke_attention.h."""
 
 import ctypes
 import functools
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from eke.errors import EkeError, first_line
 
-INTERFACE = 2
+INTERFACE = 3
 MAX_THREADS = 512
 TYPES = {
     name: number
@@ -58,6 +58,8 @@ Observer = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.POINTER(Job), ctypes.c_in
 
 
 class Options(ctypes.Structure):
+    """It starts with the fields of an `eke_team`, and so serves as one."""
+
     _fields_ = (
         ("isa", ctypes.c_int),
         ("threads", ctypes.c_int),
@@ -88,7 +90,9 @@ def load() -> ctypes.CDLL:
     library.eke_fa_isa_name.restype = ctypes.c_char_p
     library.eke_fa_decline_reason.restype = ctypes.c_char_p
     library.eke_fa_workspace_bytes.restype = ctypes.c_size_t
-    library.eke_fa_run.restype = None
+    library.eke_fa_run.restype = library.eke_run.restype = None
+    library.eke_op_name.restype = library.eke_decline_reason.restype = ctypes.c_char_p
+    library.eke_scratch_bytes.restype = ctypes.c_size_t
     return library
 
 

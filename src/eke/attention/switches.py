@@ -1,4 +1,4 @@
-"""The kernel's switches in the environment. csrc/ggml/backend.c reads them inside llama.cpp."""
+"""The kernel's switches in the environment. csrc/ggml/entry.c reads them inside llama.cpp."""
 
 import os
 

@@ -1,25 +1,33 @@
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from eke.cli.display import LiveProgress, print_json
-from eke.cli.options import HEAD_SPLIT_HELP, EngineOption, HeadSplit, JsonOption, switch
+from eke.cli.options import (
+    HEAD_SPLIT_HELP,
+    WEIGHT_COPY_HELP,
+    EngineOption,
+    HeadSplit,
+    JsonOption,
+    switch,
+)
 from eke.errors import BadInput, EkeError, EngineError
 from eke.hardware import Machine, detect_machine
 from eke.progress import Progress
 from eke.settings import Settings
 
 if TYPE_CHECKING:
+    from eke.engine import Admission
     from eke.engine.build import Recipe
 
-app = typer.Typer(help="List, install and build llama.cpp, and lend it eke's kernel.")
+app = typer.Typer(help="List, install and build llama.cpp, and lend it eke's kernels.")
 
 
 @app.command("list", short_help="Show the engines that eke can see.")
 def list_(engine: EngineOption = None, as_json: JsonOption = False) -> None:
-    """Show the engines that eke can see, and whether each may use the kernel."""
+    """Show the engines that eke can see, and which of eke's kernels each may use."""
     from eke.engine import list_engines
     from eke.engine.find import programs_in
 
@@ -134,21 +142,29 @@ def _only_build_passes_words_on(invocation: typer.Context) -> None:
         raise BadInput(f"eke engine {name} passes no words on. Drop those after --.")
 
 
-@app.command(short_help="Show how other tools can use eke's kernel.")
+@app.command(short_help="Show how other tools can use eke's kernels.")
 def env(
     engine: EngineOption = None,
     as_json: JsonOption = False,
     head_split: Annotated[HeadSplit, typer.Option("--fa-head-split", help=HEAD_SPLIT_HELP)] = None,
+    weight_copy_mib: Annotated[int | None, typer.Option(help=WEIGHT_COPY_HELP)] = None,
 ) -> None:
-    """Print the environment and arguments that make an engine's own tools use eke's kernel."""
+    """Print the environment and arguments that make an engine's own tools use eke's kernels."""
     from eke.engine import Command, admit, kernel_switch, open_engine
+    from eke.engine.choice import refused_ops, using_stock
+    from eke.engine.op_admission import usable_ops
 
+    asked = Settings(fa_head_split=switch(head_split), weight_copy_mib=weight_copy_mib)
     with LiveProgress() as progress:
         found = open_engine(engine, progress=progress)
-        admission = admit(found, progress)
-    if not admission.usable:
-        raise EkeError(f"{found.path} must keep stock attention: {admission.reason}.")
-    variables, args = kernel_switch(found, Settings(fa_head_split=switch(head_split)))
+        admission, ops = admit(found, progress), usable_ops(found, progress)
+        if not admission.usable and not ops:
+            raise EkeError(f"{found.path} must keep stock attention: {admission.reason}.")
+        stock = [] if admission.usable else [using_stock(admission.reason, asked)]
+        for finding in (*stock, *refused_ops(found)):
+            progress.found(finding)
+    chosen = replace(asked, kernels="eke", kernel_ops=ops, attention="stock" if stock else "eke")
+    variables, args = kernel_switch(found, chosen)
     # "1" and not "on": older llama-bench silently takes any word for 0.
     variables, args = found.env | variables, ["-fa", "1", *args]
     if as_json:
@@ -158,23 +174,28 @@ def env(
 
 
 def _describe(folder: Path, default: bool, machine: Machine, progress: Progress) -> dict[str, Any]:
-    from eke.engine import Admission, admit, open_engine
+    from eke.engine import Admission, admit_kernels, open_engine
 
     entry = {"path": str(folder), "default": default}
     try:
         engine = open_engine(folder, machine, progress)
     except EkeError as error:
-        attention = asdict(Admission(False, "the engine does not run"))
+        kernels = _kernels({"attention": Admission(False, "the engine does not run")})
         nothing: dict[str, Any] = {"gpus": [], "missing_instructions": [], "findings": []}
-        return {**entry, "error": str(error), "attention": attention, **nothing}
+        return {**entry, "error": str(error), **kernels, **nothing}
     return {
         **entry,
         "error": None,
-        "attention": asdict(admit(engine, progress)),
+        **_kernels(admit_kernels(engine, progress)),
         "gpus": [asdict(gpu) for gpu in engine.gpus],
         "missing_instructions": engine.missing_instructions(machine),
         "findings": [asdict(finding) for finding in engine.findings(machine)],
     }
+
+
+def _kernels(verdicts: dict[str, "Admission"]) -> dict[str, Any]:
+    each = [{"op": op, "usable": own.usable, "reason": own.reason} for op, own in verdicts.items()]
+    return {"attention": asdict(verdicts["attention"]), "kernels": each}
 
 
 def _show(entries: list[dict[str, Any]], as_json: bool) -> None:
@@ -195,7 +216,7 @@ def _show(entries: list[dict[str, Any]], as_json: bool) -> None:
             continue
         gpus = [f"{gpu['name']} ({gpu['description']})" for gpu in entry["gpus"]]
         print(f"  devices: {', '.join(['CPU', *gpus])}")
-        attention = entry["attention"]
-        print(f"  attention: {'eke' if attention['usable'] else 'stock'}; {attention['reason']}")
+        for op in entry["kernels"]:
+            print(f"  {op['op']}: {'eke' if op['usable'] else 'stock'}; {op['reason']}")
         for finding in entry["findings"]:
             print(f"  {finding['severity']}: {finding['evidence']} {finding['advice']}")

@@ -17,6 +17,7 @@ from eke.cli import (
     export,
     history,
     plan,
+    profile,
     prompt,
     report,
     sample,
@@ -35,7 +36,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_PASS_WORDS_ON = ("plan", "tune", "serve", "prompt", "template", "sweep", "engine")
+_PASS_WORDS_ON = ("plan", "tune", "serve", "prompt", "template", "sweep", "profile", "engine")
 # In the order of use, each with a line that fits the list of commands.
 _COMMANDS: dict[Callable[..., None], str] = {
     doctor.doctor: "Explain a slow or dying machine, a log or a model.",
@@ -45,11 +46,12 @@ _COMMANDS: dict[Callable[..., None], str] = {
     prompt.prompt: "Show where a request's tokens go.",
     template.template: "Find where a chat template breaks the cache.",
     sweep.sweep: "Measure speed against the depth of the cache.",
+    profile.profile: "Show where a turn's time goes, op by op.",
     history.history: "List past runs, or show one again.",
     compare.compare: "Compare two results at each depth.",
     report.report: "Write a run as one HTML page.",
     export.export: "Print a winner as a command or a preset.",
-    sample.sample: "Download the small sample model.",
+    sample.sample: "Download a small sample model.",
     twin.twin: "Write a model with random weights, to measure on.",
 }
 for command, summary in _COMMANDS.items():

@@ -55,10 +55,16 @@ HEAD_SPLIT_HELP = (
     "Whether the threads of eke's kernel share out the KV heads in prefill. "
     "Default: $EKE_FA_HEAD_SPLIT, else on."
 )
+WEIGHT_COPY_HELP = (
+    "RAM for the kernels' faster copies of dense weights, in MiB. "
+    "Default: what the plan has room for, or without a plan an eighth of the RAM."
+)
 
 # A field of Settings: its type, its help and its flags.
 _SETTINGS: dict[str, tuple[Any, ...]] = {
-    "attention": (Literal["eke", "stock"] | None, "The CPU attention kernel.", "--attention"),
+    "kernels": (Literal["eke", "stock"] | None, "Whose kernels run on the CPU.", "--kernels"),
+    "attention": (Literal["eke", "stock"] | None, "The same, for attention alone.", "--attention"),
+    "weight_copy_mib": (int | None, WEIGHT_COPY_HELP, "--weight-copy-mib"),
     "fa_head_split": (HeadSplit, HEAD_SPLIT_HELP, "--fa-head-split"),
     "context": (int | None, "Context size, in tokens.", "-c", "--ctx-size"),
     "batch": (int | None, "Logical batch size.", "-b", "--batch-size"),

@@ -64,7 +64,7 @@ def _title(usage: Usage) -> str:
 def _bar(usage: Usage) -> str:
     need, device = usage.need, usage.device
     parts = {
-        "#": need.weights,
+        "#": need.weights + usage.copies,
         "=": need.cache,
         "+": need.compute + need.scratch,
         "-": need.process + device.driver + device.others,
@@ -101,7 +101,7 @@ def _table(made: Plan) -> str:
     rows = [["MiB", *names]]
     for usage in made.usages:
         need, device = usage.need, usage.device
-        held = (need.weights, need.cache, need.compute, need.scratch)
+        held = (need.weights + usage.copies, need.cache, need.compute, need.scratch)
         rest = (need.process + device.driver, device.others, usage.free, device.margin)
         rows.append([device.name, str(len(usage.layers)), *map(_mib, (*held, *rest))])
     return aligned(rows, left=(0,))
@@ -109,6 +109,8 @@ def _table(made: Plan) -> str:
 
 def _remarks(made: Plan) -> Iterator[str]:
     ram = made.usages[-1]
+    if ram.copies:
+        yield f"The weights in RAM include {show_size(ram.copies)} of copies for eke's kernels."
     growing = {"checkpoints": ram.checkpoints, "the prompt cache": ram.prompt_cache}
     if parts := [f"{show_size(size)} for {name}" for name, size in growing.items() if size]:
         yield f"Of the free RAM, the server may in time take {' and '.join(parts)}."

@@ -76,6 +76,7 @@ def sweep(
         "rows": (rows := [_plain(row) for row in result.rows]),
         "repeats": repeats,
         "attention": result.settings.attention,
+        "kernels": result.settings.kernels,
         "command": command.argv,
         "env": command.env,
         "findings": [asdict(f) for f in (*result.findings, *found.findings(machine))],
@@ -92,7 +93,8 @@ def sweep(
         print_json(document)
         return
     if output == "table":
-        print(f"{opened.path.name}, {result.settings.attention} attention, measured here\n")
+        used = f"{result.settings.attention} attention, {result.settings.kernels} kernels"
+        print(f"{opened.path.name}, {used}, measured here\n")
     print_rows(rows, output)
 
 

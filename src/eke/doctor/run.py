@@ -11,6 +11,7 @@ import psutil
 from eke.doctor import builds, cards, memory, processor
 from eke.doctor.common import BUILD, gravest_first, present_engine, unchecked
 from eke.engine import Engine, admit, nccl
+from eke.engine.choice import refused_ops
 from eke.engine.running import Running, running_engines
 from eke.engine.traits import traits_of
 from eke.errors import EngineError
@@ -64,7 +65,9 @@ def _engine(engine: Engine, machine: Machine, progress: Progress) -> Iterator[Fi
     traits, devices = traits_of(engine), ", ".join(["the CPU", *(g.name for g in engine.gpus)])
     yield Finding("engine", "info", f"The engine is {engine.path}, and runs on {devices}.", "")
     yield from builds.check_build(engine, traits, machine)
-    yield from builds.check_attention(traits, admit(engine, progress), bool(engine.gpus))
+    admission = admit(engine, progress)
+    yield from builds.check_attention(traits, admission, bool(engine.gpus))
+    yield from refused_ops(engine) if admission.usable else ()
     if traits.has_cuda:
         yield from builds.check_nccl(traits, machine, nccl.loaded_by(engine))
 

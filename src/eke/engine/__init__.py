@@ -10,9 +10,16 @@ from eke.engine.probe import Engine
 
 if TYPE_CHECKING:
     from eke.engine.admission import Admission, admit
+    from eke.engine.op_admission import admit_kernels
     from eke.engine.server import Server
 else:
-    __getattr__ = lazy.exports(__name__, Admission="admission", admit="admission", Server="server")
+    __getattr__ = lazy.exports(
+        __name__,
+        Admission="admission",
+        admit="admission",
+        admit_kernels="op_admission",
+        Server="server",
+    )
 
 __all__ = [
     "Admission",
@@ -20,6 +27,7 @@ __all__ = [
     "Engine",
     "Server",
     "admit",
+    "admit_kernels",
     "kernel_switch",
     "list_engines",
     "open_engine",

@@ -1,4 +1,4 @@
-"""An engine may use the kernel only after a child process has shown that they work together."""
+"""An engine may use eke's attention only after a child process shows that they work together."""
 
 import hashlib
 import os
@@ -43,9 +43,7 @@ def admit(engine: Engine, progress: Progress = QUIET) -> Admission:
         return Admission(False, attention.ABSENT)
     switches.head_split()  # a bad value is the user's to fix, and no fault of the engine
     try:
-        # Hashed and not loaded: a broken library must not take eke's own process down.
-        kernel = hashlib.sha256(library.read_bytes()).hexdigest()
-        key = f"{engine.identity} {kernel} {os.environ.get('EKE_FA_ISA', '')}"
+        key = pairing(engine, library)
         if known := memo.recall(Admission, key):
             return known
         progress.doing("Checking eke's kernel against this engine")
@@ -56,6 +54,13 @@ def admit(engine: Engine, progress: Progress = QUIET) -> Admission:
     if admission.usable:
         memo.remember(key, admission)
     return admission
+
+
+def pairing(engine: Engine, library: Path) -> str:
+    """Changes with all that a pass depends on."""
+    # Hashed and not loaded: a broken library must not take eke's own process down.
+    kernel = hashlib.sha256(library.read_bytes()).hexdigest()
+    return f"{engine.identity} {kernel} {os.environ.get('EKE_FA_ISA', '')}"
 
 
 def _probe_model(path: Path) -> Model:
@@ -70,8 +75,8 @@ def _probe_model(path: Path) -> Model:
 
 
 def _compare(engine: Engine, model: Model) -> Admission:
-    """The library compares every path itself, as it loads (csrc/ggml/check.c). The logits then show
-    that the engine's scheduler and threads carry it as they should."""
+    """The library compares every path itself, as it loads (csrc/ggml/check_attention.c). The logits
+    then show that the engine's scheduler and threads carry it as they should."""
     ours, report = _logits(engine, model, "eke")
     if not {"decode", "batch", "prefill"} <= {regime for regime, *_ in report.ran}:
         return Admission(False, report.why_idle)

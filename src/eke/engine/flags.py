@@ -32,6 +32,7 @@ SPELLINGS = {
     "checkpoints": ("--ctx-checkpoints", "-ctxcp", "--swa-checkpoints"),
     "kv_unified": ("--kv-unified", "-kvu"),
     "swa_full": ("--swa-full",),
+    "no_repack": ("--no-repack", "-nr"),
     "rpc": ("--rpc",),
 }
 HEXAGON_SPLIT = (
@@ -65,7 +66,7 @@ def server_command(engine: Engine, model: Model, settings: Settings) -> Command:
     check_supported(engine, settings)
     argv = [str(engine.server), "-m", str(model.path), *_spelled(settings, engine)]
     env = engine.env
-    if settings.attention == "eke":
+    if "eke" in (settings.attention, settings.kernels):
         kernel_env, kernel_args = kernel_switch(engine, settings)
         env |= kernel_env
         argv += kernel_args
@@ -84,7 +85,7 @@ def _spelled(settings: Settings, engine: Engine | None) -> list[str]:
     for name, (flag, *_) in SPELLINGS.items():
         value = getattr(settings, name)
         if name == "flash_attn" and settings.attention == "eke":
-            value = "on"  # auto would turn it off on finding it on another device than its layer
+            value = "on"
         if name == "flash_attn" and value and engine and not engine.support.flash_attn_takes_value:
             value = value == "on"
         if value is True:

@@ -1,6 +1,7 @@
-"""Reads what llama.cpp, and eke's kernel inside it, print."""
+"""Reads what llama.cpp, and eke's kernels inside it, print."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 
 NO_CAUSE = "it gave no reason"
@@ -23,6 +24,16 @@ class Device:
 
 
 @dataclass(frozen=True)
+class Comparison:
+    """One call of an op, beside the engine's own nodes."""
+
+    op: str
+    type: str
+    agreed: bool
+    error: float
+
+
+@dataclass(frozen=True)
 class KernelReport:
     ran: frozenset[tuple[str, ...]]  # (decode, batch or prefill, K type, V type, instruction set)
     declined: tuple[str, ...]
@@ -30,6 +41,10 @@ class KernelReport:
     used: frozenset[str] = frozenset()  # features, such as "sinks" or "head-split"
     checked: str | None = None  # under EKE_FA_CHECK, what agreed with stock
     failed: str | None = None  # or the first case that did not
+    isa: str | None = None  # once the library has loaded
+    ops: frozenset[tuple[str, ...]] = frozenset()  # that ran beside attention: (op, type, manner)
+    offered: tuple[str, ...] = ()  # under EKE_COMPARE, the library's ops
+    compared: tuple["Comparison", ...] = ()  # and how each call of one fared
 
     @property
     def why_idle(self) -> str:
@@ -51,7 +66,28 @@ def kernel_report(log: str) -> KernelReport:
         used=frozenset(said("used")),
         checked=next(iter(said("checked")), None),
         failed=next(iter(said("failed")), None),
+        isa=next(iter(said("loaded")), None),
+        ops=frozenset(
+            (op, kind.lower(), manner)
+            for op, kind, manner in re.findall(r"eke-kernels: ran (\w+) (\w+) (\S+)", log)
+        ),
+        offered=tuple(dict.fromkeys(said("offers"))),
+        compared=tuple(
+            Comparison(op, kind.lower(), verdict == "agreed", float(error))
+            for verdict, op, kind, error in re.findall(
+                r"eke-kernels: (agreed|differed) (\w+) (\w+) (\S+)", log
+            )
+        ),
     )
+
+
+def time_spent(log: str) -> Counter[tuple[str, str, str]]:
+    """Under EKE_PROFILE, nanoseconds by the kind of node, its type, and whose kernel ran."""
+    spent = Counter[tuple[str, str, str]]()
+    for line in re.findall(r"eke-kernels: spent (.*)", log):
+        for node, kind, kernel, time in re.findall(r"(\S+)/(\w+)/(eke|stock)=(\d+)", line):
+            spent[node, kind.lower(), kernel] += int(time)
+    return spent
 
 
 def cause(log: str, vague: bool = True) -> str:

@@ -13,7 +13,7 @@ from eke.settings import ON_OFF, Settings
 ALL_LAYERS = 999
 _OVERRIDE, _CPU_FFN = ("-ot", "--override-tensor"), ("-ncffn", "--n-cpu-ffn")
 _TEXT = ("cache_k", "cache_v", "tensor_split", "split_mode", "rpc")
-_SWITCHES = ("kv_unified", "swa_full")
+_SWITCHES = ("kv_unified", "swa_full", "no_repack")
 _DRAFT_MODEL = ("-md", "--model-draft", "--spec-draft-model")
 _DRAFT_DEPTH = ("--spec-draft-n-max", "--draft-max", "--draft", "--draft-n")
 _DRAFT_LAYERS = ("-ngld", "--gpu-layers-draft", "--n-gpu-layers-draft", "--spec-draft-ngl")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from eke.engine import Engine, Server, snapshots
-from eke.engine.choice import choose_attention, using_stock
+from eke.engine.choice import choose_kernels, using_stock, using_stock_ops
 from eke.engine.flags import SPELLINGS, check_supported, given_in_extra
 from eke.engine.server import TIME_LIMIT
 from eke.errors import BadInput
@@ -63,7 +63,7 @@ def sweep(
     check_range("the time limit", limit, 1, 1 << 20)
     check_supported(engine, settings or Settings())
     settings, steps, findings = _lay_out(model, settings or Settings(), generate)
-    settings, reasons = choose_attention(engine, model, settings, progress)
+    settings, reasons = choose_kernels(engine, model, settings, progress)
     findings += reasons
     for finding in findings:
         progress.found(finding)
@@ -80,6 +80,10 @@ def sweep(
             findings.append(using_stock(report.why_idle, settings))
             progress.found(findings[-1])
             settings = replace(settings, attention="stock", flash_attn="on")
+        if settings.kernels == "eke" and not report.ops:
+            findings.append(using_stock_ops("the engine gave eke's no work", settings))
+            progress.found(findings[-1])
+            settings = replace(settings, kernels="stock", kernel_ops=None)
         for number in range(repeats * len(steps)):
             repeat, row = divmod(number, len(steps))
             place = f"Pass {repeat + 1} of {repeats}, depth {steps[row].depth}"

@@ -80,7 +80,8 @@ class TurnTimer:
         extend(server, self._other_text(WARM_UP_TOKENS), 0, min(steps, room), self.limit(hung))
         self._loads[self._pairing] = max(seen or 0, time.monotonic() - started)
         report = server.kernel_report()
-        if settings.attention == "eke" and not report.ran:
+        idle_ops = settings.kernels == "eke" and not report.ops
+        if idle_ops or (settings.attention == "eke" and not report.ran):
             raise EngineError(report.why_idle)
         return server
 

@@ -15,14 +15,10 @@ from eke.model.mixes import Mix
 from eke.model.noise import Noise
 from eke.model.presets import Preset
 from eke.model.twin import noise_for, twin_blueprint
+from eke.model.types import KERNEL_TYPES
 from eke.model.vocabulary import byte_vocabulary
 from eke.model.writer import Blueprint, write_encoded
 from eke.progress import QUIET
-
-PROBED_TYPES = (
-    *("q4_0", "q4_1", "q5_0", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"),
-    *("iq4_xs", "iq4_nl", "mxfp4", "iq3_xxs", "iq3_s", "iq2_xxs", "iq2_xs", "iq2_s"),
-)
 
 # A layer's experts have two types, so nine layers have room for all of them. The embeddings are
 # tied because build 7880 refuses an lfm2moe that has an output matrix.
@@ -38,7 +34,7 @@ _POOL_VALUES = 1 << 16
 def write_probe(path: Path, architecture: str) -> None:
     """Writes a qwen35moe or lfm2moe model of a few megabytes, the same every time.
 
-    Its experts use every one of PROBED_TYPES, and so do its dense matrices.
+    Its experts use every one of KERNEL_TYPES, and so do its dense matrices.
     """
     if architecture not in _PROBES:
         raise BadInput(f"There is no {architecture!r} probe. Choose from: {', '.join(_PROBES)}.")
@@ -66,7 +62,7 @@ def write_probe(path: Path, architecture: str) -> None:
 
 def _assign_types(blueprint: Blueprint) -> dict[str, str]:
     """The layers' experts take the types in turn, and so do their dense matrices."""
-    experts, dense = itertools.cycle(PROBED_TYPES), itertools.cycle(PROBED_TYPES)
+    experts, dense = itertools.cycle(KERNEL_TYPES), itertools.cycle(KERNEL_TYPES)
     types: dict[str, str] = {}
     for name in blueprint.shapes:
         if blueprint.stored_type(name).name == "F32":

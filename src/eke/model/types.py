@@ -56,3 +56,8 @@ BY_NUMBER = {
 }
 BY_NAME = {kind.name: kind for kind in BY_NUMBER.values()}
 CACHE_TYPES = ("f32", "f16", "bf16", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
+# The quantised types whose products eke's kernels take: the rows of csrc/matmul/weight_types.c.
+KERNEL_TYPES = (
+    *("q4_0", "q4_1", "q5_0", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"),
+    *("iq4_xs", "iq4_nl", "mxfp4", "iq3_xxs", "iq3_s", "iq2_xxs", "iq2_xs", "iq2_s"),
+)

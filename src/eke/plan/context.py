@@ -119,6 +119,11 @@ class Context:
             scratch=work.activations // 8 + converted,
         )
 
+    def copyable(self, offload: Offload) -> int:
+        """The bytes in RAM of which eke's kernels can keep a copy."""
+        blocks = (*self.weights.pinned, *self.weights.movable[: self.output + 1 - offload.layers])
+        return sum(block.copyable for block in blocks)
+
     def checkpoint(self) -> int:
         return sum(self.cache.checkpoint_bytes(self.anatomy.layers[i]) for i in self._running)
 

@@ -105,7 +105,7 @@ class Ledger:
         return Need(projector.weights, compute=projector.compute(self.settings.flash_attn != "off"))
 
     def ram(self, offload: Offload, gpus: Sequence[Usage] = ()) -> Usage:
-        """Checkpoints and the prompt cache count only as far as the settings fix them."""
+        """Checkpoints, the prompt cache and copies count only as far as the settings fix them."""
         job, s = self.job, self.settings
         layers, need = self._in_ram(offload), self.main.in_ram(offload)
         if self.draft:
@@ -121,7 +121,15 @@ class Ledger:
             layers,
             checkpoints=(s.checkpoints or 0) * self.checkpoint_bytes(),
             prompt_cache=self.prompt_cache_bytes(s.cache_ram or 0),
+            copies=min((s.weight_copy_mib or 0) * MIB, self.copyable(offload)),
         )
+
+    def copyable(self, offload: Offload) -> int:
+        """The bytes that eke's kernels would copy if they had the room."""
+        if self.settings.kernels != "eke":
+            return 0
+        draft = self.draft.copyable(self._draft_offload(offload)) if self.draft else 0
+        return self.main.copyable(offload) + draft
 
     def checkpoint_bytes(self) -> int:
         """Of one checkpoint in every slot."""

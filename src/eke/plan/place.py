@@ -177,11 +177,21 @@ def choose_context(job: Job, settings: Settings) -> int:
     return largest_context(job, settings, usual) or short
 
 
+def limit_copies(job: Job, placed: Settings) -> Settings:
+    """Gives the kernels' copies of weights what they can use of half the RAM that is left."""
+    if placed.kernels != "eke" or placed.weight_copy_mib is not None:
+        return placed
+    wanted = -(-Ledger(job, placed).copyable(offload_of(job, placed)) // MIB)
+    room = max(0, estimate(job, placed)[-1].room) // 2 // MIB
+    return replace(placed, weight_copy_mib=min(wanted, room))
+
+
 def limit_growth(job: Job, placed: Settings) -> tuple[Settings, Settings]:
-    """Caps checkpoints and the prompt cache to the RAM that is left.
+    """Caps copies of weights, checkpoints and the prompt cache to the RAM that is left.
 
     Returns the settings to run with, and the same with the engine's defaults written out.
     """
+    placed = limit_copies(job, placed)
     habits, ledger = job.rig.habits, Ledger(job, placed)
     room, each = max(0, estimate(job, placed)[-1].room), ledger.checkpoint_bytes()
     checkpoints, cache_ram = placed.checkpoints, placed.cache_ram

@@ -74,6 +74,7 @@ def _device(usage: Usage) -> dict[str, Any]:
         "layers": len(usage.layers),
         "total_bytes": device.total,
         "weights_bytes": need.weights,
+        "weight_copy_bytes": usage.copies,
         "cache_bytes": need.cache,
         "compute_bytes": need.compute,
         "scratch_bytes": need.scratch,

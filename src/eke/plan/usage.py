@@ -37,10 +37,11 @@ class Usage:
     layers: range  # the output is the layer after the last
     checkpoints: int = 0  # these two grow over many requests, up to these bytes
     prompt_cache: int = 0
+    copies: int = 0  # of weights, which eke's kernels make as they first read them
 
     @property
     def used(self) -> int:
-        return sum(self.need)
+        return sum(self.need) + self.copies
 
     @property
     def free(self) -> int:

@@ -7,10 +7,13 @@ from dataclasses import dataclass
 
 from eke.model import Model
 from eke.model.header import Tensor
+from eke.model.types import BY_NUMBER, KERNEL_TYPES
 
 _LAYER = re.compile(r"blk\.([0-9]{1,6})\.")
 _EXPERTS = re.compile(r"\.ffn_(up|down|gate|gate_up)_(ch)?exps")  # what --n-cpu-moe moves
 _LOOKED_UP = ("token_embd.", "per_layer_token_embd.", "position_embd.", "token_types.")
+_COPIED = {number for number, kind in BY_NUMBER.items() if kind.name in KERNEL_TYPES}
+_FEWEST_ROWS = 32  # of a matrix that the kernels take
 
 
 @dataclass
@@ -19,6 +22,7 @@ class Block:
     experts: int = 0
     largest_dense: int = 0
     largest_expert: int = 0
+    copyable: int = 0  # the dense bytes of which eke's kernels can keep a copy
     matrix: int = 0  # values in the largest matrix, counting each expert's apart
 
     def add(self, tensor: Tensor) -> None:
@@ -29,6 +33,8 @@ class Block:
         else:
             self.dense += size
             self.largest_dense = max(self.largest_dense, size)
+            is_matrix = len(tensor.shape) == 2 and tensor.shape[1] >= _FEWEST_ROWS
+            self.copyable += size if is_matrix and tensor.type in _COPIED else 0
         self.matrix = max(self.matrix, math.prod(tensor.shape[:2]))
 
 

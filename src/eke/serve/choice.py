@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from eke.engine import Engine, list_engines, open_engine
-from eke.engine.choice import choose_attention
+from eke.engine.choice import choose_kernels
 from eke.engine.flags import check_supported
 from eke.engine.passed import absorb
 from eke.errors import BadInput, EkeError
@@ -14,12 +14,21 @@ from eke.findings import Finding
 from eke.hardware import Machine, detect_machine
 from eke.model import Model
 from eke.plan import plan, survey
+from eke.plan.job import read_job
+from eke.plan.place import limit_copies
 from eke.progress import QUIET, Progress
 from eke.settings import Settings
 from eke.store import History, Profile
 
 PLACEMENT = ("gpu_layers", "n_cpu_moe", "moe_cache_mib", "tensor_split")
-_FREE_OF_MEMORY = {"threads", "threads_batch", "attention", "fa_head_split", "hexagon_head_split"}
+_FREE_OF_MEMORY = {
+    "threads",
+    "threads_batch",
+    "attention",
+    "kernels",
+    "fa_head_split",
+    "hexagon_head_split",
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,8 @@ def choose(
     opened = opened or open_engine(profile.engine_path if profile else None, machine, progress)
     check_supported(opened, asked)
     given = {f.name for f in fields(asked) if getattr(asked, f.name) != getattr(Settings(), f.name)}
+    if asked.kernels:
+        given.add("attention")  # which follows --kernels, whatever a profile chose
 
     chosen, source = asked, "eke plan's settings"
     if profile:
@@ -70,15 +81,20 @@ def choose(
             chosen = replace(chosen, context=(chosen.context or 0) * chosen.streams or None)
         # The profile's placement was for its own use of memory.
         chosen = replace(chosen, **{name: getattr(asked, name) for name in PLACEMENT})
-        made = plan(model, chosen, survey(opened, chosen, machine=machine))
-        chosen = made.settings
+        chosen = replace(chosen, weight_copy_mib=asked.weight_copy_mib)
+        # The plan leaves room for the kernels' copies, unless the kernels are ruled out.
+        hoped = replace(chosen, kernels=chosen.kernels or "eke")
+        made = plan(model, hoped, survey(opened, chosen, machine=machine))
+        chosen = replace(made.settings, kernels=chosen.kernels)
         findings += [finding for finding in made.findings if finding.severity != "info"]
         if not made.fits:
             evidence = "By eke's estimate this does not fit with a margin."
             findings.append(Finding("no-margin", "warning", evidence, "eke plan shows ways out."))
-    if chosen.attention != "stock":
-        chosen, about = choose_attention(opened, model, chosen, progress)
-        findings += about
+    chosen, about = choose_kernels(opened, model, chosen, progress)
+    findings += about
+    if chosen.kernels == "eke" and chosen.weight_copy_mib is None:  # the profile did without them
+        job = read_job(model, chosen, survey(opened, chosen, machine=machine))
+        chosen = limit_copies(job, chosen)
     weak, default = opened.findings(machine), next(iter(list_engines()), opened.path)
     if profile and engine is None and default != opened.path:
         advice = f"It is the profile's. To move to {default}, run eke tune again."
@@ -92,8 +108,9 @@ def _profile(
     try:
         with History() as history:
             profile = history.profile(model, machine, engine)
-            if profile and _left_kernel_open(history.run(profile.run).result or {}, profile):
-                profile = replace(profile, settings=replace(profile.settings, attention=None))
+            if profile:
+                result = history.run(profile.run).result or {}
+                profile = replace(profile, settings=_reopened(result, profile.settings))
     except EkeError as error:
         findings.append(Finding("profile-unused", "warning", str(error), ""))
         return None
@@ -107,8 +124,17 @@ def _profile(
     return profile
 
 
-def _left_kernel_open(result: Mapping[str, Any], profile: Profile) -> bool:
-    """A run that had no time to judge eke's kernel is no reason to serve without it."""
-    late = (step for step in result.get("rejected", ()) if step["verdict"] == "out of time")
-    stock = profile.settings.attention == "stock" and profile.settings.flash_attn != "off"
-    return stock and any(step.get("settings", {}).get("attention") == "eke" for step in late)
+def _reopened(result: Mapping[str, Any], tuned: Settings) -> Settings:
+    """A run that had no time to judge one of eke's kernels is no reason to serve without it."""
+    steps = result.get("rejected", ())
+    late = [step.get("settings", {}) for step in steps if step["verdict"] == "out of time"]
+
+    def unjudged(name: str) -> bool:
+        return getattr(tuned, name) == "stock" and any(step.get(name) == "eke" for step in late)
+
+    if unjudged("kernels"):
+        tuned = replace(tuned, kernels=None)
+    if unjudged("attention") and tuned.flash_attn != "off":
+        # Left open, it would follow stock kernels.
+        tuned = replace(tuned, attention="eke" if tuned.kernels == "stock" else None)
+    return tuned

@@ -59,7 +59,8 @@ _STATE: TypeAdapter[State | None] = TypeAdapter(State | None)
 
 def settings_from(text: str) -> Settings:
     fields = json.loads(text)
-    return Settings(**{**fields, "extra": tuple(fields.get("extra", ()))})
+    lists = {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+    return Settings(**(fields | lists))
 
 
 def particulars(trial: Trial) -> str:

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 
 from eke.attention.switches import HEAD_SPLIT
 from eke.engine import Engine, Server, speculation
-from eke.engine.choice import kernel_obstacle
+from eke.engine.choice import kernel_obstacle, ops_obstacle
 from eke.engine.flags import HEXAGON_SPLIT, SPELLINGS, check_supported, given_in_extra
+from eke.engine.op_admission import usable_ops
 from eke.engine.passed import absorb
 from eke.engine.words import chosen_devices
 from eke.errors import BadInput
@@ -84,18 +85,24 @@ def prepare(
         workload = script.workload
     needed = (script.longest + workload.generate + 2) if script else workload.cells
     baseline = as_candidate(
-        replace(given, context=_context(model, given, needed), attention="stock")
+        replace(given, context=_context(model, given, needed), attention="stock", kernels="stock")
     )
 
     # This starts servers of its own, so it comes before the model takes the memory.
-    wanted = settings.attention != "stock"
+    wanted = settings.attention_kernel != "stock"
     obstacles = [kernel_obstacle(e, settings, progress) if wanted else None for e in engines]
     kernels = frozenset(i for i, obstacle in enumerate(obstacles) if wanted and not obstacle)
-    stock = Stock(engines, models, choices.drafts, _rigs(engines, given, choices, machine), kernels)
+    ops = {
+        i: usable_ops(e)
+        for i, e in enumerate(engines)
+        if settings.kernels != "stock" and not ops_obstacle(e, settings, progress)
+    }
+    rigs = _rigs(engines, given, choices, machine)
+    stock = Stock(engines, models, choices.drafts, rigs, kernels, ops)
     fixed = _fixed(settings)
     facts = [
         [stamp(m, e, machine) for m in (*models, *choices.drafts) for e in engines],
-        (baseline, settings.attention, sorted(fixed), workload),
+        (baseline, settings.attention, settings.kernels, sorted(fixed), workload),
         replace(choices, engines=(), models=(), drafts=()),
     ]
     question = hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]

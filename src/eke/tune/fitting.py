@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from eke.engine import Engine, speculation
@@ -15,7 +15,7 @@ from eke.plan import Rig
 from eke.plan.ceiling import decode_ceiling
 from eke.plan.job import Job, read_job
 from eke.plan.ledger import estimate, offload_of
-from eke.plan.place import is_whole, limit_growth, place
+from eke.plan.place import is_whole, limit_copies, limit_growth, place
 from eke.plan.rules import cpu_fallback, refusal
 from eke.plan.usage import Usage
 from eke.settings import Settings
@@ -33,7 +33,8 @@ class Stock:
     models: Sequence[Model]
     drafts: Sequence[Model]
     rigs: Mapping[RigKey, Rig]
-    kernels: frozenset[int]  # the engines that may use eke's kernel
+    kernels: frozenset[int]  # the engines that may use eke's attention
+    ops: Mapping[int, tuple[str, ...]] = field(default_factory=dict)  # and the other ops of each
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,11 @@ class Fitter:
             spilled or self.fit(candidate).cpu_attends
         )
 
+    def uses_ops(self, candidate: Candidate) -> bool:
+        """Whether eke's other kernels would."""
+        spilled = self.engine_spills and candidate.placement is None
+        return candidate.engine in self.stock.ops and (spilled or not self.fit(candidate).whole)
+
     def setup(self, candidate: Candidate, serving: bool = False) -> Setup:
         """For `serving`, what grows over many requests is also capped to the RAM that is left."""
         fit = self.fit(candidate)
@@ -89,8 +95,15 @@ class Fitter:
         if candidate.attention == "eke":
             changes["flash_attn"] = "on"
             changes["attention"] = "eke" if self.uses_kernel(candidate) else "stock"
+        planned = fit.planned
+        if candidate.kernels == "eke" and self.uses_ops(candidate):
+            planned = limit_copies(fit.job, replace(planned, kernels="eke"))
+            changes["kernel_ops"] = self.stock.ops[candidate.engine]
+            changes["weight_copy_mib"] = planned.weight_copy_mib
+        elif candidate.kernels:
+            changes["kernels"] = "stock"
         if serving:
-            capped, _ = limit_growth(fit.job, fit.planned)
+            capped, _ = limit_growth(fit.job, planned)
             changes |= {"cache_ram": capped.cache_ram, "checkpoints": capped.checkpoints}
         engine = self.stock.engines[candidate.engine]
         return Setup(engine, fit.job.model, replace(fit.settings, **changes))
@@ -164,7 +177,15 @@ class Fitter:
 
 # What no plan depends on.
 _SPEED_ONLY: dict[str, Any] = dict.fromkeys(
-    ("threads", "threads_batch", "attention", "fa_head_split", "hexagon_head_split")
+    (
+        "threads",
+        "threads_batch",
+        "attention",
+        "kernels",
+        "no_repack",
+        "fa_head_split",
+        "hexagon_head_split",
+    )
 )
 
 

@@ -4,10 +4,13 @@ import math
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
+from eke.engine.probe import Support
 from eke.engine.speculation import has_draft_cache, loses_draft_cache
 from eke.errors import BadInput
 from eke.hardware import Machine
 from eke.measure import Workload
+from eke.model import Model
+from eke.model.types import BY_NUMBER
 from eke.settings import DEFAULT_UBATCH, Settings
 from eke.tune.candidate import Candidate, as_candidate
 from eke.tune.drafting import drafting
@@ -28,9 +31,11 @@ class Options(Guide):
         machine: Machine,
         workload: Workload,
         kernel_required: bool = False,
+        ops_required: bool = False,
     ) -> None:
         self.fitter, self.baseline, self.fixed = fitter, baseline, fixed
         self.machine, self.workload, self.kernel_required = machine, workload, kernel_required
+        self.ops_required = ops_required
         self.flash_by_default: dict[int, bool] = {}  # by engine, where a log has shown it
         self.pruned: dict[str, tuple[Change, str, str]] = {}  # by label, with a verdict and why
         # A model that is larger than RAM still runs from its file, and can still be tuned.
@@ -65,6 +70,9 @@ class Options(Guide):
             fixed=self.fixed,
             kernel=self.fitter.uses_kernel(best) and fit.job.anatomy.flash_attn,
             kernel_required=self.kernel_required,
+            ops=self.fitter.uses_ops(best),
+            ops_required=self.ops_required,
+            repacks=not fit.job.rig.gpus and _repacks(support, fit.job.model),
             flash_by_default=self.flash_by_default.get(best.engine, support.flash_attn_takes_value),
             cache_types=support.cache_types,
             default_threads=support.default_threads or self.machine.cores,
@@ -119,3 +127,12 @@ class Options(Guide):
             steps.append(replace(failed, cache_k="q8_0", cache_v="q8_0"))
         usable = (step for step in steps if not self._obstacle(step))
         return next((step for step in usable if self.fitter.setup(step) != setup), None)
+
+
+def _repacks(support: Support, model: Model) -> bool:
+    """On a CPU alone. Beside a GPU, llama.cpp leaves the weights in RAM as they are."""
+    able = "REPACK" in support.features and not support.features.isdisjoint({"AVX2", "NEON"})
+    types = {BY_NUMBER[tensor.type].name for tensor in model.tensors if tensor.type in BY_NUMBER}
+    on_x86 = {"q4_0", "q4_k", "q2_k", "iq4_nl", "mxfp4"}
+    on_arm = on_x86 | {"q5_k", "q6_k", "q8_0"}
+    return able and not types.isdisjoint(on_arm if "NEON" in support.features else on_x86)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from eke.engine import logs, server_command
-from eke.engine.choice import using_stock
+from eke.engine.choice import ops_obstacle, refused_ops, using_stock, using_stock_ops
 from eke.errors import BadInput
 from eke.findings import Finding
 from eke.hardware import Machine
@@ -33,9 +33,9 @@ class Sitting:
     ) -> None:
         self.brief, self.asked, self.machine = brief, asked, machine
         self.bench, self.fitter, self.progress = bench, bench.fitter, bench.progress
-        required = asked.attention == "eke"
+        required = asked.attention_kernel == "eke", asked.kernels == "eke"
         self.options = Options(
-            self.fitter, brief.baseline, brief.fixed, machine, brief.workload, required
+            self.fitter, brief.baseline, brief.fixed, machine, brief.workload, *required
         )
         self.vetter = Vetter(bench, self.options, choices.checks, choices.max_drift)
         self._announced = 1.0
@@ -139,11 +139,18 @@ class Sitting:
     def _findings(self, found: Outcome) -> Iterator[Finding]:
         winner, options = as_candidate(found.settings), self.options
         fit = self.fitter.fit(winner)
-        if self.asked.attention != "stock" and not self.fitter.uses_kernel(winner):
+        if self.asked.attention_kernel != "stock" and not self.fitter.uses_kernel(winner):
             obstacle = self.brief.kernel_obstacle if winner.engine == 0 else None
             if not obstacle and winner.engine not in self.fitter.stock.kernels:
                 obstacle = "the kernel is not admitted on this engine"
             yield using_stock(obstacle or "all attention runs on the GPU", self.asked)
+        if self.asked.kernels != "stock":
+            engine = self.fitter.stock.engines[winner.engine]
+            if self.fitter.uses_ops(winner):
+                yield from refused_ops(engine)
+            else:
+                reason = ops_obstacle(engine, self.asked) or "they are all on the GPU"
+                yield using_stock_ops(reason, self.asked)
         if found.objection:
             evidence = f"Nothing that was measured may win. The baseline: {found.objection}."
             advice = "Mend that, offer other weights, or raise --budget."

@@ -1,4 +1,4 @@
-"""The changes that any machine has: attention, cache types, threads and batch sizes.
+"""The changes that any machine has: kernels, attention, cache types, threads and batch sizes.
 
 Their expected gains are rules of thumb. They order the first trials, and measurements replace them.
 """
@@ -40,6 +40,9 @@ class Space:
     fixed: frozenset[str] = frozenset()  # fields of Settings that the user has set
     kernel: bool  # whether eke's kernel may be tried
     kernel_required: bool = False
+    ops: bool = False  # whether eke's kernels for weights may be tried
+    ops_required: bool = False
+    repacks: bool = False  # whether llama.cpp would repack some weights in RAM
     flash_by_default: bool  # what the engine chose for the baseline
     cache_types: tuple[str, ...]
     default_threads: int
@@ -54,6 +57,7 @@ class Space:
         """Each differs from `best` in one respect, and some go back to the default."""
         kinds = (
             self._quota,
+            self._ops,
             self._attention,
             self._cache,
             self._pair,
@@ -64,7 +68,8 @@ class Space:
             # Both are undone at once, or doubt about an untimed half would cost the whole.
             neither = replace(best, flash_attn=None, cache_k=None, cache_v=None)
             undo = Change("the usual attention and cache", neither)
-            others = (*self._quota(best), undo, *self._threads(best), *self._batches(best))
+            others = [*self._quota(best), *self._ops(best), undo]
+            others += [*self._threads(best), *self._batches(best)]
             return (change for change in others if change.settings != best)
         return (change for kind in kinds for change in kind(best) if change.settings != best)
 
@@ -74,6 +79,21 @@ class Space:
             quota = replace(best, threads=self.cores, threads_batch=self.cores)
             label = f"{_threads(self.cores)}, as the quota allows"
             yield Change(label, quota, expected=1, spread=0.6)
+
+    def _ops(self, best: Settings) -> Iterator[Change]:
+        free = self.repacks and "no_repack" not in self.fixed
+        if best.kernels == "eke":
+            if not self.ops_required:
+                yield Change("stock kernels for the weights", replace(best, kernels="stock"))
+        elif self.ops:
+            ours = replace(best, kernels="eke", no_repack=None if free else best.no_repack)
+            label, required = "eke's kernels for the weights", self.ops_required
+            yield Change(label, ours, False, required, expected=0.45, spread=0.4)
+        if free and not self.ops_required:
+            # Repacking helps small batches, and slows the prefill on some CPUs.
+            other = replace(best, kernels="stock", no_repack=None if best.no_repack else True)
+            label = f"stock kernels {'with' if best.no_repack else 'without'} repacking"
+            yield Change(label, other, spread=0.25)
 
     def _flash_is_on(self, best: Settings) -> bool:
         if best.attention == "eke":

@@ -1,0 +1,47 @@
+import functools
+import re
+from pathlib import Path
+
+import pytest
+
+from eke.attention import instruction_sets
+from tests.attention.problems import Problem, assert_close
+from tests.kernels import targets
+
+
+def test_the_best_path_that_this_cpu_has_comes_first():
+    has = set(re.search(r"^flags.*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)[0].split())
+    needs = {
+        "avx512-vnni": {"avx512bw", "avx512_vnni"},
+        "avx512": {"avx512bw"},
+        "avx-vnni": {"avx_vnni"},
+        "avx2": {"avx2", "fma"},
+        "avx": {"avx", "f16c"},
+        "sse4": {"sse4_1"},
+    }
+    assert instruction_sets() == [*(isa for isa in needs if needs[isa] <= has), "scalar"]
+
+
+@pytest.mark.parametrize(
+    ("cpu", "paths"),
+    [
+        ("Opteron_G1", ["scalar"]),  # the first x86-64
+        ("Nehalem", ["sse4", "scalar"]),
+        ("IvyBridge", ["avx", "sse4", "scalar"]),
+        ("cortex-a53", ["neon", "scalar"]),
+        ("cortex-a76", ["neon-dot", "neon", "scalar"]),
+    ],
+)
+def test_the_library_loads_and_chooses_on_other_cpus(cpu, paths):
+    problem = Problem.make(tokens=3)
+    with targets.replaying(cpu) as kernel:
+        assert kernel.instruction_sets == paths
+        assert_close(problem.on(functools.partial(kernel, isa=paths[0])), problem.expected())
+
+
+def test_it_cross_compiles_for_windows(tmp_path):
+    library = targets.cmake(tmp_path, "x86_64-w64-mingw32-gcc", "-O1", system="Windows")
+    headers = targets.run("x86_64-w64-mingw32-objdump", "-p", library)
+    assert library.name == "eke_attention.dll"
+    assert {"ggml_backend_init", "eke_fa_run"} <= set(headers.split())
+    assert set(re.findall(r"DLL Name: (\S+)", headers)) == {"KERNEL32.dll", "msvcrt.dll"}
