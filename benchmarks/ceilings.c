@@ -47,3 +47,29 @@ int64_t read_memory(const char *memory, int64_t bytes, int64_t streams, int64_t 
     sink = all ? 0.5f : 0.25f;
     return each * streams;
 }
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#if defined(__AVX512VNNI__)
+#define ADD_PRODUCTS(sum, a, b) _mm512_dpbusd_epi32(sum, a, b)
+#elif defined(__AVX512BW__)
+#define ADD_PRODUCTS(sum, a, b) _mm512_add_epi16(sum, _mm512_maddubs_epi16(a, b))
+#else
+#define ADD_PRODUCTS(sum, a, b) _mm256_add_epi16(sum, _mm256_maddubs_epi16(a, b))
+#endif
+typedef long long bytes __attribute__((vector_size(BYTES)));
+
+/* Products of bytes on registers, added up without any scale. Returns how many. */
+int64_t multiply_bytes(int64_t rounds) {
+    bytes a = {1}, sums[CHAINS] = {0};
+    for (int64_t round = 0; round < rounds; round++)
+#pragma GCC unroll 24
+        for (int i = 0; i < CHAINS; i++) {
+            __asm__ volatile("" : "+v"(a), "+v"(sums[i]));
+            sums[i] = ADD_PRODUCTS(sums[i], a, a);
+        }
+    return rounds * CHAINS * BYTES;
+}
+#else
+int64_t multiply_bytes(int64_t rounds) { return (void)rounds, 0; }
+#endif

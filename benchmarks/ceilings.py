@@ -24,13 +24,18 @@ class Ceilings:
             source = Path(__file__).with_suffix(".c")
             subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
             self._code = ctypes.CDLL(str(library))
-        self._code.multiply_add.argtypes = [ctypes.c_int64]
+        self._code.multiply_add.argtypes = self._code.multiply_bytes.argtypes = [ctypes.c_int64]
         self._code.read_memory.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 3]
         self._code.multiply_add.restype = self._code.read_memory.restype = ctypes.c_int64
+        self._code.multiply_bytes.restype = ctypes.c_int64
         self._pattern = max(_PATTERNS, key=lambda p: sum(self._read(p) for _ in range(5)))
 
     def flops(self):
         return self._rate(lambda _: self._code.multiply_add(10_000_000))
+
+    def byte_products(self):
+        """Products a second, or 0 on a CPU without AVX2."""
+        return self._rate(lambda _: self._code.multiply_bytes(4_000_000))
 
     def bandwidth(self):
         """Bytes a second, with the streams and the prefetch that did best at the start."""

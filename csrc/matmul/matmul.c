@@ -16,7 +16,7 @@ enum {
     SHORT_JOB = 2 * MAX_LANES,
     TALL_JOB = 2 * SHORT_JOB,
     LARGE_BATCH = 32,
-    LEAST_LOOKAHEAD = 4096,
+    LEAST_LOOKAHEAD = 8192,
 };
 
 typedef struct {

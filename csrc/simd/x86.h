@@ -5,7 +5,14 @@
 
 #include "../core/inline.h"
 
-INLINE void prefetch(const char *p) { _mm_prefetch(p, _MM_HINT_T1); }
+/* GCC would move the intrinsic to the top of its loop, where the prefetches come in one burst. */
+INLINE void prefetch(const char *p) {
+#ifdef __GNUC__
+    __asm__ volatile("prefetcht1 %0" : : "m"(*p));
+#else
+    _mm_prefetch(p, _MM_HINT_T1);
+#endif
+}
 
 INLINE __m128i load_16_bytes(const char *p) { return _mm_loadu_si128((const __m128i *)p); }
 INLINE __m128i load_8_bytes(const char *p) { return _mm_loadl_epi64((const __m128i *)p); }
