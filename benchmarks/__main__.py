@@ -1,4 +1,4 @@
-"""Measures eke's kernel, alone and against its rivals, and prints Markdown tables.
+"""Measures eke's kernels, alone and against their rivals, and prints Markdown tables.
 
 Run nothing else meanwhile. Results are saved after each part, and parts that this run leaves out
 are reported from the saved file.
@@ -10,28 +10,47 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import chart, end_to_end, kernel, tables
+from benchmarks import chart, end_to_end, kernel, model_tables, products, tables
+from benchmarks.ceilings import Ceilings
 from benchmarks.end_to_end import Case, Peer
+from benchmarks.ggml import Ggml
 from eke.engine import admit, open_engine
+from eke.engine.install import install_engine
 from eke.errors import BadInput, EkeError
 from eke.files import replacing
 from eke.hardware import detect_machine
 from eke.model import open_model, read_model
+from eke.model.sample import sample_model
 from eke.model.twin import write_twin
+from eke.model.types import KERNEL_TYPES
 from scripts.native_engine import dev_cache, native_engine
 
 VERSION = 1
-CASES = {
-    "sample": [Case(0, 0, 512, 32, 15), Case(4096, 4096, 256, 32, 8)],
-    "twin": [Case(0, 0, 256, 16, 5), Case(4096, 512, 128, 16, 5), Case(16384, 512, 64, 8, 4)],
+# Models as eke's users run them, with all the kernels. A prompt of 512 gives each of 256 experts 16.
+MODELS = {
+    "moe-q4km": [Case(0, 0, 512, 32, 5), Case(4096, 256, 512, 32, 5)],
+    "dense-q4km": [Case(0, 0, 256, 32, 5), Case(4096, 256, 256, 32, 5)],
+    "granite": [Case(0, 0, 256, 32, 5), Case(4096, 256, 256, 32, 5)],
 }
-PARTS = ("kernel", *CASES)
+# Small models, with attention alone.
+CASES = {
+    "sample": [Case(4096, 4096, 256, 32, 8)],
+    "twin": [Case(4096, 512, 128, 16, 5), Case(16384, 512, 64, 8, 4)],
+}
+PARTS = (*MODELS, "products", "kernel", *CASES)
+_PACKAGED = "9222"
 
 
 def parse():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--parts", nargs="*", choices=PARTS, default=PARTS, help="default: all")
+    add(
+        "--parts",
+        nargs="*",
+        choices=PARTS,
+        default=(*MODELS, "products"),
+        help="default: all but those of attention, which are the last three",
+    )
     add("--depths", nargs="+", type=int, help="of each model's own, only these")
     add("--engine", metavar="DIR", help="default: the native build")
     add(
@@ -41,9 +60,9 @@ def parse():
         help="a folder with another build's llama-server, or its parent",
     )
     add("--peer-name", default="peer")
-    add("--peer-args", default="", metavar="WORDS", help="more flags for the peer's server")
+    add("--peer-args", default="", metavar="WORDS", help="the flags with which the peer repacks")
     add("--threads", type=int, default=detect_machine().cores)
-    add("--rounds", type=int, help="default: 4 to 15, by the cost of a round")
+    add("--rounds", type=int, help="default: 4 to 9, by the cost of a round")
     add("--results", type=Path, default=Path("build/bench.json"), metavar="FILE")
     add("--chart", type=Path, default=Path("build/speed.svg"), metavar="FILE")
     options = parser.parse_args()
@@ -73,23 +92,37 @@ def race_models(options, results):
     if not (admission := admit(engine)).usable:
         raise EkeError(f"{engine.path} must keep stock attention: {admission.reason}.")
     rivals = end_to_end.rivals(engine, peer, options.threads)
-    for name in filter(options.parts.__contains__, CASES):
-        model = open_model(None) if name == "sample" else _twin()
-        for case in CASES[name]:
+    if set(options.parts) & set(MODELS):
+        packaged = open_engine(install_engine(detect_machine(), version=_PACKAGED, cpu=True))
+        for_models = end_to_end.kernel_rivals(engine, peer, options.threads, packaged)
+    for name, cases in (MODELS | CASES).items():
+        for case in cases if name in options.parts else ():
             if options.depths is None or case.depth in options.depths:
                 case = replace(case, rounds=options.rounds or case.rounds)
                 # Only the twin's KV heads divide by two threads.
                 both_splits = name == "twin" and case.depth == 4096
                 chosen = [r for r in rivals if both_splits or r.settings.fa_head_split is not False]
+                chosen = for_models if name in MODELS else chosen
                 depths = results.get(name, {})
-                depths[str(case.depth)] = end_to_end.measure(model, case, chosen)
+                depths[str(case.depth)] = end_to_end.measure(_model(name), case, chosen)
                 results[name] = {depth: depths[depth] for depth in sorted(depths, key=int)}
                 save(results, options.results)
 
 
-def _twin():
-    path = dev_cache() / "qwen3-0.6b.gguf"
-    return read_model(path if path.exists() else write_twin("qwen3-0.6b", path))
+def _model(name):
+    if name == "sample":
+        return open_model(None)
+    if name == "granite":
+        return read_model(sample_model(kind="moe", folder=dev_cache()))
+    preset = "qwen3-0.6b" if name == "twin" else name
+    path = dev_cache() / f"{preset}.gguf"
+    return read_model(path if path.exists() else write_twin(preset, path))
+
+
+def race_products(options):
+    ggml = Ggml(open_engine(options.engine or native_engine()), options.threads)
+    ceilings, rounds = Ceilings(options.threads), options.rounds or 7
+    return {kind: products.race(ggml, kind, rounds, ceilings) for kind in KERNEL_TYPES}
 
 
 def main():
@@ -97,14 +130,17 @@ def main():
     for path in options.results, options.chart:
         path.parent.mkdir(parents=True, exist_ok=True)
     results = load(options.results)
-    if set(options.parts) & set(CASES):
+    if set(options.parts) & set(MODELS | CASES):
         race_models(options, results)
+    if "products" in options.parts:
+        results["products"] = race_products(options)
+        save(results, options.results)
     if "kernel" in options.parts:
         results["kernel"] = kernel.measure(options.threads, options.rounds or 9)
         save(results, options.results)
-    if set(results) & set(CASES):
+    if set(results) & set(MODELS):
         chart.draw(results, options.chart)
-    print(tables.report(results))
+    print(model_tables.report(results), tables.report(results), sep="\n")
 
 
 if __name__ == "__main__":

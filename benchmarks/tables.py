@@ -1,4 +1,4 @@
-"""The results as the Markdown tables of docs/performance.md. Ratios are taken within a round."""
+"""Attention's results as the tables of docs/attention-figures.md."""
 
 from statistics import geometric_mean
 

@@ -9,6 +9,8 @@ import pytest
 
 from benchmarks import end_to_end, kernel, tables
 from benchmarks.end_to_end import Case, Peer
+from eke.model import read_model
+from eke.model.probes import write_probe
 
 
 @pytest.mark.native
@@ -24,19 +26,31 @@ def test_every_rival_works_at_a_depth_made_by_repeating_rows(build, tiny):
 
 
 @pytest.mark.native
+def test_a_hybrid_goes_back_to_its_depth_for_each_piece_of_work(build, tmp_path):
+    write_probe(tmp_path / "probe.gguf", "qwen35moe")
+    rivals = end_to_end.kernel_rivals(build("new"), None, 2, build("packaged"))
+    speeds = end_to_end.measure(
+        read_model(tmp_path / "probe.gguf"), Case(256, 64, 32, 8, 1), rivals
+    )
+    assert set(speeds["f16"]) == {"eke", "stock", "stock, --no-repack", end_to_end.PACKAGED}
+
+
+@pytest.mark.native
 def test_saved_results_become_tables_and_a_chart(tmp_path):
     def speeds(*values):
         return dict.fromkeys(end_to_end.WORK, values)
 
     at_depth = {"f16": {"eke": speeds(20, 80), "stock": speeds(10, 40)}}
-    (tmp_path / "r").write_text(
-        json.dumps({"version": 1, "sample": {"0": at_depth, "64": at_depth}})
-    )
+    mixed = {"eke": speeds(30, 30), "stock": speeds(10, 10), "stock, --no-repack": speeds(5, 5)}
+    mixed["stock, --no-repack"]["prefill"] = 20, 20
+    results = {"version": 1, "sample": {"64": at_depth}, "granite": {"0": {"f16": mixed}}}
+    (tmp_path / "r").write_text(json.dumps(results))
     options = ["--parts", "--results", tmp_path / "r", "--chart", tmp_path / "c.svg"]
     argv = [sys.executable, "-m", "benchmarks", *options]
     printed = subprocess.check_output(argv, cwd=Path(__file__).parents[1], text=True)
     assert "| f16 | stock | 20 / 20 / 20 | 2.00× (2.00–2.00) |" in printed
-    assert "stock, f16" in (tmp_path / "c.svg").read_text()
+    assert "| Granite | 0 | 1.50× (1.50–1.50) | 3.00× (3.00–3.00) |" in printed
+    assert "Granite" in (tmp_path / "c.svg").read_text()
 
 
 def test_work_counts_only_visible_cells_and_each_threads_bytes():

@@ -44,6 +44,7 @@ typedef struct {
     int nodes; /* how many it stands for */
     const host_tensor *first;
     const char *declined; /* why attention stays with the engine */
+    bool in_place;        /* whether a delta net reads its state from the cache */
     eke_call call;
 } eke_match;
 
@@ -56,6 +57,11 @@ eke_call eke_node_as_call(const host_tensor *node);
 /* Matches as many of the nodes as one op can take, from the first. None of them is a view. */
 void eke_match_nodes(const host_graph *graph, host_tensor *const *nodes, int count,
                      eke_match *found);
+
+/* state.c: points the call for nodes[index], a delta net, at the cache. Returns the earlier node
+ * that this makes needless, or NULL if it has changed nothing. */
+const host_tensor *eke_read_state_in_place(const host_graph *graph, host_tensor *const *nodes,
+                                           int index, eke_call *call);
 
 /* codebooks.c */
 

@@ -45,21 +45,18 @@ static char *allocate(eke_copies *c, int64_t bytes) {
     return c->next - bytes;
 }
 
-static char *make_copy(eke_copies *c, const eke_tensor *weights, const eke_tensor *codebook,
-                       const eke_team *team) {
+static char *make_copy(eke_copies *c, const eke_tensor *weights, const eke_team *team) {
     const long kib = (long)eke_div_up(weights->extent[1] * weights->stride[1], 1024);
     char *copy =
         atomic_add(&switches.copy_kib, -kib) >= kib ? allocate(c, (int64_t)kib * 1024) : NULL;
     if (!copy) return atomic_add(&switches.copy_kib, kib), NULL;
     c->kib += kib;
-    const eke_call call = {.in = {[PRODUCT_WEIGHTS] = *weights, [PRODUCT_CODEBOOK] = *codebook},
-                           .out = {{.data = copy}}};
+    const eke_call call = {.in = {[PRODUCT_WEIGHTS] = *weights}, .out = {{.data = copy}}};
     eke_run(OP_interleave, &call, team);
     return copy;
 }
 
-static char *find_copy(eke_copies *c, const eke_tensor *weights, const eke_tensor *codebook,
-                       const eke_team *team) {
+static char *find_copy(eke_copies *c, const eke_tensor *weights, const eke_team *team) {
     size_t slot = (uintptr_t)weights->data % SLOTS;
     for (; present(&c->entries[slot].weights); slot = (slot + 1) % SLOTS) {
         const entry *e = &c->entries[slot];
@@ -71,14 +68,13 @@ static char *find_copy(eke_copies *c, const eke_tensor *weights, const eke_tenso
     entry *e = &c->entries[slot];
     c->count++, e->weights = *weights;
     memcpy(e->sample, weights->data, SAMPLE);
-    return e->copy = make_copy(c, weights, codebook, team);
+    return e->copy = make_copy(c, weights, team);
 }
 
 void eke_attach_copies(eke_copies **copies, eke_call *call, const eke_team *team) {
     if (!*copies && atomic_read(&switches.copy_kib) > 0) *copies = calloc(1, sizeof **copies);
     for (eke_tensor *t = &call->in[PRODUCT_COPY]; t <= &call->in[PRODUCT_UP_COPY]; t++) {
-        t->data =
-            present(t) && *copies ? find_copy(*copies, t, &call->in[PRODUCT_CODEBOOK], team) : NULL;
+        t->data = present(t) && *copies ? find_copy(*copies, t, team) : NULL;
         if (!t->data) *t = (eke_tensor){0};
     }
 }

@@ -88,6 +88,13 @@ static void add_action(eke_context *c, enum verb verb, int match) {
     ((action *)c->actions.data)[c->action_count++] = (action){verb, match, c->list_length - 1};
 }
 
+/* A node that is already listed gives its place to a tensor that takes no work. */
+static void skip_node(eke_context *c, const host_tensor *node) {
+    host_tensor **place = (host_tensor **)c->list.data + c->list_length - 1;
+    while (*place != node) place--;
+    *place = c->hook->input[0];
+}
+
 static bool make_list(eke_context *c, const host_graph *graph) {
     const size_t most = (size_t)graph->count + 1;
     if (!make_room(&c->work, most * sizeof(void *)) ||
@@ -105,6 +112,11 @@ static bool make_list(eke_context *c, const host_graph *graph) {
         eke_match *match = (eke_match *)c->matches.data + kept;
         eke_match_nodes(graph, work + i, count - i, match);
         const bool ours = match->op >= 0;
+        if (match->op == OP_delta_net) {
+            const host_tensor *needless = eke_read_state_in_place(graph, work, i, &match->call);
+            if (needless && !switches.compare) skip_node(c, needless);
+            match->in_place = needless;
+        }
         if (ours) add_action(c, switches.compare ? RUN_ASIDE : RUN, kept);
         if (!ours || switches.compare) add_nodes(c, work + i, match->nodes);
         if (ours && switches.compare) add_action(c, COMPARE, kept);

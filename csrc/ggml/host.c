@@ -116,6 +116,17 @@ static bool inspect_node(void) {
     return known;
 }
 
+static bool is_vectorised(void *registry) {
+    typedef const struct {
+        const char *name, *value;
+    } feature;
+    feature *(*list)(void *) =
+        host.backend_reg_get_proc_address(registry, "ggml_backend_get_features");
+    for (feature *f = list ? list(registry) : NULL; f && f->name; f++)
+        if (!strcmp(f->name, "AVX") || !strcmp(f->name, "NEON")) return true;
+    return false;
+}
+
 const char *eke_host_inspect(void) {
     if (!find_functions())
         return "it does not export ggml's functions (build it with -DBUILD_SHARED_LIBS=ON)";
@@ -129,6 +140,7 @@ const char *eke_host_inspect(void) {
     if (!inspect_backend_table()) return "its backend table has an unknown layout";
     if (!inspect_types()) return "its cache types are numbered or sized in an unknown way";
     if (!inspect_node()) return "its tensors or graphs have an unknown layout";
+    host.vectorised = is_vectorised(registry);
     host.set_cpu_threads = (void (*)(void *, int))host.backend_reg_get_proc_address(
         registry, "ggml_backend_set_n_threads");
     return host.set_cpu_threads ? NULL : "its CPU backend does not take a thread count";

@@ -104,6 +104,7 @@ typedef struct {
     void (*set_cpu_threads)(void *backend, int threads);
     void *cpu_device;
     int api_version;
+    bool vectorised;  /* whether its products have code for AVX or NEON */
     int32_t computed; /* the flags of a node that is to be computed */
     int backend_slots, compute_slot;
 } eke_host;

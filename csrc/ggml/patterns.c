@@ -47,11 +47,18 @@ static bool has_readers(const window *w, const host_tensor *t, int64_t count) {
 static void ask_for_copy(const host_tensor *weights, eke_tensor *copy) {
     const bool lasting = weights->buffer && !weights->view_of && !weights->input[0] &&
                          host.backend_buffer_get_usage(weights->buffer) == HOST_HOLDS_WEIGHTS;
-    if (lasting) *copy = as_tensor(weights);
+    const eke_tensor codebook = eke_codebook(weights->type);
+    if (lasting && !present(&codebook)) *copy = as_tensor(weights);
 }
 
+/* Where most matrices meet a single row, an engine's own vector code looks a codebook up faster, by
+ * up to a third. The op declines a call that lacks its codebook. */
 static void adapt_experts(const host_tensor *node, eke_call *call) {
-    call->in[PRODUCT_CODEBOOK] = eke_codebook(node->input[0]->type);
+    const int64_t rows = row_count(&call->out[0]),
+                  slots = eke_max(1, call->in[PRODUCT_IDS].extent[0]);
+    const bool single = rows == slots || 2 * rows < call->in[PRODUCT_WEIGHTS].extent[2];
+    if (!single || !host.vectorised)
+        call->in[PRODUCT_CODEBOOK] = eke_codebook(node->input[0]->type);
 }
 
 static void adapt_matmul(const host_tensor *node, eke_call *call) {
@@ -207,6 +214,7 @@ void eke_match_nodes(const host_graph *graph, host_tensor *const *nodes, int cou
                      eke_match *found) {
     const window w = {graph, nodes, count};
     found->op = -1, found->nodes = 1, found->first = nodes[0], found->declined = NULL;
+    found->in_place = false;
     const int candidates = is_computed(nodes[0]) ? eke_ops_for(nodes[0]) : 0;
     for (int op = 0; op < OP_COUNT && found->op < 0; op++) {
         if (!(candidates >> op & 1)) continue;

@@ -87,13 +87,12 @@ void eke_announce(eke_report *r, const eke_match *match, int threads) {
     } else if (match->op == OP_attention) {
         announce_attention(r, call, threads);
     } else {
+        static const char *const manners[] = {"plain",        "fused",    "copied",
+                                              "fused,copied", "in-place", "fused,in-place"};
         const bool copied = match->op == OP_matmul && present(&call->in[PRODUCT_COPY]);
-        const bool fused = match->nodes > 1;
-        if (is_news(r, case_key(match->op, call->in[0].type, 2 * copied + fused)))
-            eke_say_for_op("ran", match,
-                           fused    ? copied ? "fused,copied" : "fused"
-                           : copied ? "copied"
-                                    : "plain");
+        const int manner = (match->nodes > 1) + 2 * copied + 4 * match->in_place;
+        if (is_news(r, case_key(match->op, call->in[0].type, manner)))
+            eke_say_for_op("ran", match, manners[manner]);
     }
 }
 

@@ -3,7 +3,7 @@
  *
  * x is rounded to bytes first, so the output may overlap it. Its rows are then sorted into batches
  * that share a matrix, and a job takes some rows of the matrix for one batch. Each weight is read
- * once for a batch: decoded in registers for a single row, or else a span at a time into L1. */
+ * once for a batch: decoded in registers for a few rows, or else a span at a time into L1. */
 #include "matmul.h"
 
 #include "../core/exponential.h"
@@ -122,13 +122,14 @@ static void multiply_rows(const task *t, const batch *b, bool second, int64_t ro
                    (const uint32_t *)t->call->in[PRODUCT_CODEBOOK].data};
     const int64_t x_stride = t->x_rows * t->x_bytes;
 
-    if (b->count == 1) {
+    if (b->count <= FEW && t->type->multiply[interleaved][b->count - 1]) {
         /* In place, a strip's rows are read side by side, so all of it must have arrived. */
         from.ahead += (uintptr_t)eke_max(LEAST_LOOKAHEAD, interleaved ? 0 : strip_bytes);
         for (int64_t s = 0; s < strips; s++) {
             from.at = start + s * strip_bytes;
-            t->type->multiply[interleaved](&from, t->columns, t->x + t->offsets[b->first], x_stride,
-                                           sums + s * LANES);
+            t->type->multiply[interleaved][b->count - 1](
+                &from, t->columns, t->x, t->offsets + b->first, x_stride,
+                sums + s / 2 * PANEL * b->count + s % 2 * LANES);
         }
         return;
     }
@@ -196,6 +197,8 @@ static const char *decline_weights(const eke_call *call) {
     const weight_type *type = type_of(call);
     if (!type || w->stride[0] != type->block_bytes) return "this weight type";
     if (call->in[PRODUCT_CODEBOOK].extent[0] != type->entries) return "a type without its codebook";
+    if (type->entries && (present(&call->in[PRODUCT_COPY]) || present(&call->in[PRODUCT_UP_COPY])))
+        return "a copy of a type with a codebook";
     if (w->extent[1] < SHORT_JOB) return "a matrix of fewer than 32 rows";
     if (w->extent[0] % type->format().block || w->extent[3] != 1 ||
         w->stride[1] != w->extent[0] / type->format().block * type->block_bytes)
@@ -245,8 +248,7 @@ static void interleave_strip(void *self, int thread, int64_t strip) {
     const eke_call *call = self;
     const eke_tensor *w = &call->in[PRODUCT_WEIGHTS];
     const char *start = tensor_at(w, strip * LANES, 0, 0);
-    cursor from = {start, w->stride[1], (uintptr_t)start + LANES * (uintptr_t)w->stride[1],
-                   (const uint32_t *)call->in[PRODUCT_CODEBOOK].data};
+    cursor from = {start, w->stride[1], (uintptr_t)start + LANES * (uintptr_t)w->stride[1], NULL};
     type_of(call)->interleave(&from, w->extent[0], call->out[0].data + (start - w->data));
 }
 
@@ -255,4 +257,9 @@ static void interleave(const eke_call *call, const eke_team *team) {
     eke_for(team, w->extent[1] / LANES, value_count(w), interleave_strip, (void *)call);
 }
 
-DEFINE_OP(interleave, decline_weights, NULL, interleave);
+static const char *decline_interleave(const eke_call *call) {
+    return type_of(call) && type_of(call)->entries ? "a type with a codebook"
+                                                   : decline_weights(call);
+}
+
+DEFINE_OP(interleave, decline_interleave, NULL, interleave);

@@ -9,9 +9,11 @@
 
 #include "format.h"
 
+enum { FEW = 4 };
+
 enum purpose {
-    MULTIPLY,  /* by one row of activations, as it goes */
-    UNPACK,    /* for several rows */
+    MULTIPLY,  /* by up to a FEW rows of activations, as it goes */
+    UNPACK,    /* for more rows */
     INTERLEAVE /* the fields into a copy */
 };
 
@@ -27,15 +29,16 @@ typedef struct {
     format f;
     int block_bytes;
     enum purpose purpose;
-    bool interleaved; /* these four are constants, in each copy of the code */
+    bool interleaved;
+    int rows; /* of activations. These five are constants, in each copy of the code. */
     cursor from;
     char *copy;
     unpacked *to;
-    const activations *x;
+    const activations *x[FEW];
     int block, group; /* within the span */
-    partial partial;
-    words factor, total;
-    vec sum;
+    partial partial[FEW];
+    words factor, total[FEW];
+    vec sum[FEW];
 } reader;
 
 /* Reading */
@@ -115,10 +118,11 @@ INLINE void put_levels(reader *r, const int step, words levels) {
     const int at = r->group * (r->f.group / 4) + step;
     if (is_full(r->f) && FULL_CENTRE) levels = words_xor(levels, words_all(0x80808080));
     if (r->purpose == UNPACK) r->to->levels[at] = levels;
-    if (r->purpose != MULTIPLY) return;
-    const words four = words_repeat(r->x->levels + 4 * at);
-    r->partial = add_step(r->f, r->partial, levels, four, r->x, r->group, step);
-    r->total = end_step(r->f, r->total, r->partial, r->factor, step);
+    EACH(t, r->rows) {
+        const words four = words_repeat(r->x[t]->levels + 4 * at);
+        r->partial[t] = add_step(r->f, r->partial[t], levels, four, r->x[t], r->group, step);
+        r->total[t] = end_step(r->f, r->total[t], r->partial[t], r->factor, step);
+    }
 }
 
 /* Group g's minimum is `scale` times byte g % 4 of bytes[g / 4]. */
@@ -128,19 +132,19 @@ INLINE void put_minimums(reader *r, const words *bytes, vec scale) {
         pairs[i] = bytes_pick(bytes[i / 2], i % 2 ? 0x80038002 : 0x80018000);
     scale = vec_sub(vec_all(0), scale);
     if (r->purpose == UNPACK) r->to->minimum_scale = scale;
-    if (r->purpose == MULTIPLY) r->sum = add_minimums(r->f, r->sum, pairs, scale, r->x);
+    EACH(t, r->rows) r->sum[t] = add_minimums(r->f, r->sum[t], pairs, scale, r->x[t]);
 }
 
 /* What is added to every weight of a small block. */
 INLINE void put_shift(reader *r, vec shift) {
     if (r->purpose == UNPACK) r->to->shifts[r->block] = shift;
-    if (r->purpose == MULTIPLY) r->sum = add_shift(r->sum, shift, r->x, r->block);
+    EACH(t, r->rows) r->sum[t] = add_shift(r->sum[t], shift, r->x[t], r->block);
 }
 
 /* Around a type's function, which returns the block's scale. */
 
 INLINE void begin_block(reader *r) {
-    r->total = words_all(0);
+    EACH(t, r->rows) r->total[t] = words_all(0);
     if (r->f.block == SPAN) return;
     look_ahead(r);
     r->group = r->block;
@@ -149,7 +153,7 @@ INLINE void begin_block(reader *r) {
 INLINE void end_block(reader *r, vec scale) {
     if (r->purpose == UNPACK)
         *(r->f.block == SPAN ? &r->to->scale : r->to->scales + r->block) = scale;
-    if (r->purpose == MULTIPLY) r->sum = add_block(r->sum, r->total, scale, r->x, r->block);
+    EACH(t, r->rows) r->sum[t] = add_block(r->sum[t], r->total[t], scale, r->x[t], r->block);
     if (r->purpose == INTERLEAVE) r->copy += r->block_bytes * LANES;
     r->from.at += r->block_bytes * (r->interleaved ? LANES : 1);
 }

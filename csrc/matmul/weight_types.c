@@ -54,47 +54,57 @@ FORMATS(X)
         end_block(&r, read_##name(&r));                                                         \
     }
 
-#define MULTIPLY_STRIP(name, bytes, kind, interleaved)                                        \
-    static void multiply_##name##_##interleaved(cursor *from, int64_t columns, const char *x, \
-                                                int64_t x_stride, float *out) {               \
-        reader r = {format_##kind(), bytes, MULTIPLY, interleaved, .from = *from};            \
-        for (; columns > 0; columns -= SPAN, x += x_stride) {                                 \
-            r.x = (const activations *)x;                                                     \
-            READ_SPAN(name, r, eke_min(columns, SPAN))                                        \
-        }                                                                                     \
-        vec_store(out, r.sum);                                                                \
-        *from = r.from;                                                                       \
+#define MULTIPLY_STRIP(name, bytes, kind, interleaved, rows)                                    \
+    static inline void multiply_##name##_##interleaved##_##rows(                                \
+        cursor *from, int64_t columns, const char *x, const int32_t *offsets, int64_t x_stride, \
+        float *out) {                                                                           \
+        reader r = {format_##kind(), bytes, MULTIPLY, interleaved, rows, .from = *from};        \
+        for (; columns > 0; columns -= SPAN, x += x_stride) {                                   \
+            EACH(t, rows) r.x[t] = (const activations *)(x + offsets[t]);                       \
+            READ_SPAN(name, r, eke_min(columns, SPAN))                                          \
+        }                                                                                       \
+        EACH(t, rows) vec_store(out + t * PANEL, r.sum[t]);                                     \
+        *from = r.from;                                                                         \
     }
 
-#define UNPACK_SPAN(name, bytes, kind, interleaved)                                        \
-    static void unpack_##name##_##interleaved(cursor *from, int columns, unpacked *to) {   \
-        reader r = {format_##kind(), bytes, UNPACK, interleaved, .from = *from, .to = to}; \
-        READ_SPAN(name, r, columns)                                                        \
-        *from = r.from;                                                                    \
+#define UNPACK_SPAN(name, bytes, kind, interleaved)                                             \
+    static inline void unpack_##name##_##interleaved(cursor *from, int columns, unpacked *to) { \
+        reader r = {format_##kind(), bytes, UNPACK, interleaved, .from = *from, .to = to};      \
+        READ_SPAN(name, r, columns)                                                             \
+        *from = r.from;                                                                         \
     }
 
 #define X(name, number, bytes, kind, centre, entries)                                        \
-    MULTIPLY_STRIP(name, bytes, kind, 0)                                                     \
-    MULTIPLY_STRIP(name, bytes, kind, 1)                                                     \
+    MULTIPLY_STRIP(name, bytes, kind, 0, 1)                                                  \
+    MULTIPLY_STRIP(name, bytes, kind, 0, 2)                                                  \
+    MULTIPLY_STRIP(name, bytes, kind, 1, 1)                                                  \
+    MULTIPLY_STRIP(name, bytes, kind, 1, 2)                                                  \
+    MULTIPLY_STRIP(name, bytes, kind, 1, 4)                                                  \
     UNPACK_SPAN(name, bytes, kind, 0)                                                        \
     UNPACK_SPAN(name, bytes, kind, 1)                                                        \
-    static void interleave_##name(cursor *from, int64_t columns, char *copy) {               \
+    static inline void interleave_##name(cursor *from, int64_t columns, char *copy) {        \
         reader r = {format_##kind(), bytes, INTERLEAVE, false, .from = *from, .copy = copy}; \
         for (; columns > 0; columns -= SPAN) READ_SPAN(name, r, eke_min(columns, SPAN))      \
     }
 WEIGHT_TYPES(X)
 #undef X
 
-#define X(name, number, bytes, kind, centre, entries) \
-    {number,                                          \
-     bytes,                                           \
-     centre,                                          \
-     entries,                                         \
-     format_##kind,                                   \
-     &code_##kind,                                    \
-     {multiply_##name##_0, multiply_##name##_1},      \
-     {unpack_##name##_0, unpack_##name##_1},          \
-     interleave_##name},
+/* Multiplying while decoding gains a fifth or more, but each count of rows is more code to compile,
+ * so only the usual counts have it. Where looking up a codebook takes the time, neither that nor an
+ * interleaved copy gains anything. */
+#define UNLESS(entries, function) (entries ? NULL : function)
+#define X(name, number, bytes, kind, centre, entries)                                        \
+    {number,                                                                                 \
+     bytes,                                                                                  \
+     centre,                                                                                 \
+     entries,                                                                                \
+     format_##kind,                                                                          \
+     &code_##kind,                                                                           \
+     {{multiply_##name##_0_1, UNLESS(entries, multiply_##name##_0_2)},                       \
+      {UNLESS(entries, multiply_##name##_1_1), UNLESS(entries, multiply_##name##_1_2), NULL, \
+       UNLESS(entries, multiply_##name##_1_4)}},                                             \
+     {unpack_##name##_0, UNLESS(entries, unpack_##name##_1)},                                \
+     UNLESS(entries, interleave_##name)},
 static const weight_type types[] = {WEIGHT_TYPES(X)};
 
 const weight_type *FOR_PATH(eke_weight_type)(int64_t number) {

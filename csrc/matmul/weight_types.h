@@ -16,8 +16,10 @@ typedef struct {
     format (*format)(void);
     const format_code *shared;
     /* The next two are for strips in place, and then for interleaved ones. They move the cursor on.
-     * Span s of the activations is at x + s * x_stride. */
-    void (*multiply[2])(cursor *from, int64_t columns, const char *x, int64_t x_stride, float *out);
+     * The first is also by the count of rows less one, and NULL for some. Span s of row t is at
+     * x + s * x_stride + offsets[t], and its results go to out[t][PANEL]. */
+    void (*multiply[2][FEW])(cursor *from, int64_t columns, const char *x, const int32_t *offsets,
+                             int64_t x_stride, float *out);
     void (*unpack[2])(cursor *from, int columns, unpacked *to);
     void (*interleave)(cursor *from, int64_t columns, char *copy);
 } weight_type;

@@ -8,10 +8,13 @@ import pytest
 
 from eke.engine import Server, open_engine
 from eke.model import read_model
+from eke.model.delta_net import DeltaNetPreset
+from eke.model.presets import Preset
 from eke.model.probes import write_probe
+from eke.model.twin import write_random
 from eke.model.types import KERNEL_TYPES
+from eke.model.vocabulary import byte_vocabulary
 from eke.plan import plan, survey
-from eke.settings import Settings
 from tests.engine import architectures
 from tests.engine.test_coverage import BASE, LETTERS, assert_agree, logits
 
@@ -44,17 +47,32 @@ def test_every_type_agrees_with_stock_for_several_sequences(engine, probe, threa
     assert_all_agreed(report, "convolution", "expert_sum", "router")
     for op in ("matmul", "experts"):
         assert {kind for ran, kind, _ in report.ops if ran == op} == set(KERNEL_TYPES)
+    assert "REPACK model buffer" not in server.process.log()
     manners = {(op, manner) for op, _, manner in report.ops}
     assert {("experts", "fused"), ("expert_sum", "fused")} <= manners
-    assert {"copied" in manner for op, manner in manners if op == "matmul"} == {bool(copies)}
+    copied = {kind for _, kind, manner in report.ops if "copied" in manner}
+    assert copied == {kind for kind in KERNEL_TYPES if copies and kind[:3] not in ("iq2", "iq3")}
 
 
-def test_the_ops_alone_give_stocks_logits(engine, probe):
-    """Here their results go on, in memory that the engine has planned for its own nodes."""
-    model = probe(engine)
-    ours, server = logits(engine, model, OURS)
-    assert_agree(ours, logits(engine, model, BASE)[0], within=0.5)
-    assert "REPACK model buffer" not in server.process.log()
+def test_the_ops_alone_give_stocks_logits(engine, tmp_path):
+    """Here their results go on, in memory that the engine has planned for its own nodes. The model
+    is F32, because quantised layers round small differences up into large ones."""
+    sizes = {"layers": 4, "experts": 4, "quantised": False}
+    hybrid = DeltaNetPreset("qwen35moe", **sizes, state_size=32, key_heads=2, value_heads=4)
+    if engine.lacks("qwen35"):
+        hybrid = Preset("lfm2moe", **sizes, tied=True, convolution_layers=(0, 2))
+    write_random(tmp_path / "m.gguf", "hybrid", hybrid, byte_vocabulary())
+    model = read_model(tmp_path / "m.gguf")
+    ours, server = logits(engine, model, replace(OURS, attention="stock"))
+    assert_agree(ours, logits(engine, model, BASE)[0], within=0.02)
+    in_place = ("delta_net", "f32", "fused,in-place") in server.kernel_report().ops
+    assert in_place == (model.architecture == "qwen35moe")
+
+
+def test_a_quantised_mixture_gives_stocks_logits(engine, twin):
+    ours, server = logits(engine, twin("tiny-moe"), OURS)
+    assert_agree(ours, logits(engine, twin("tiny-moe"), BASE)[0], within=0.4)
+    assert ("experts", "q8_0", "fused") in server.kernel_report().ops
 
 
 @pytest.mark.parametrize("architecture", ["gemma2", "gpt-oss", "deepseek2"])
@@ -78,8 +96,10 @@ def test_a_draft_context_runs_beside_its_target(engine, shape):
     assert server.process.log().count("eke-kernels: ran rms_norm f32 fused") == 2
 
 
-def test_plan_counts_the_copies_that_are_made(packaged, tmp_path, shape):
-    model, resident = shape("small-qwen-mtp"), {}
+def test_plan_counts_the_copies_that_are_made(packaged, tmp_path):
+    mixture = Preset("qwen3moe", layers=8, width=1024, heads=16, kv_heads=16, experts=4)
+    write_random(tmp_path / "m.gguf", "mixture", mixture, byte_vocabulary())
+    model, resident = read_model(tmp_path / "m.gguf"), {}
     asked = replace(OURS, attention="eke")
     made = plan(model, asked, survey(packaged, asked))
     for limit in 0, made.settings.weight_copy_mib:
@@ -87,11 +107,12 @@ def test_plan_counts_the_copies_that_are_made(packaged, tmp_path, shape):
             server.complete(LETTERS[:8], 2)
             memory = psutil.Process(server.process.pid).memory_info()
             resident[bool(limit)] = memory.rss - memory.shared
-    assert made.usages[-1].copies > 8 << 20
-    assert resident[True] - resident[False] == pytest.approx(made.usages[-1].copies, rel=0.25)
+    assert made.usages[-1].copies > 32 << 20
+    assert resident[True] - resident[False] == pytest.approx(made.usages[-1].copies, rel=0.1)
     assert not plan(model, BASE, survey(packaged, BASE)).usages[-1].copies
 
 
+@pytest.mark.native  # software Vulkan takes minutes over the experts' shaders
 def test_with_vulkan_the_gpu_keeps_all_that_stock_gives_it(packaged, twin, monkeypatch):
     monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
     engine, model = open_engine(packaged.path), twin("tiny-moe")

@@ -46,8 +46,10 @@ def assert_as_good_as_stock(out, product, x, kind):
 
 
 def interleaved(run, weights):
+    if codebook(weights.type):
+        return None
     copy = Tensor(np.zeros_like(weights.array), weights.type)
-    run("interleave", [weights, None, None, None, codebook(weights.type)], [copy])
+    run("interleave", [weights], [copy])
     return copy
 
 
