@@ -1,1 +1,1 @@
-"""What produces the figures in docs/performance.md. `make bench` runs it."""
+"""What produces the figures in docs/. `make bench` runs the kernels' part."""

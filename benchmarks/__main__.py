@@ -26,11 +26,11 @@ from eke.model.types import KERNEL_TYPES
 from scripts.native_engine import dev_cache, native_engine
 
 VERSION = 1
-# Models as eke's users run them, with all the kernels. A prompt of 512 gives each of 256 experts 16.
+# Users' models, with all the kernels. A prompt of 512 gives each of 256 experts 16.
 MODELS = {
-    "moe-q4km": [Case(0, 0, 512, 32, 5), Case(4096, 256, 512, 32, 5)],
-    "dense-q4km": [Case(0, 0, 256, 32, 5), Case(4096, 256, 256, 32, 5)],
-    "granite": [Case(0, 0, 256, 32, 5), Case(4096, 256, 256, 32, 5)],
+    "moe-q4km": [Case(0, 0, 512, 24, 4), Case(4096, 256, 512, 24, 4)],
+    "dense-q4km": [Case(0, 0, 256, 24, 4), Case(4096, 256, 256, 24, 4)],
+    "granite": [Case(0, 0, 256, 24, 4), Case(4096, 256, 256, 24, 4)],
 }
 # Small models, with attention alone.
 CASES = {
@@ -121,7 +121,7 @@ def _model(name):
 
 def race_products(options):
     ggml = Ggml(open_engine(options.engine or native_engine()), options.threads)
-    ceilings, rounds = Ceilings(options.threads), options.rounds or 7
+    ceilings, rounds = Ceilings(options.threads), options.rounds or 5
     return {kind: products.race(ggml, kind, rounds, ceilings) for kind in KERNEL_TYPES}
 
 

@@ -111,7 +111,10 @@ def measure(model, case, contenders):
             server = stack.enter_context(Server(rival.engine, model, settings, snapshots=folder))
             tokens = tokens or filler(server, total + 1)
             layout = f"{rival.engine.identity}-{rival.cache}-{settings.flash_attn}"
-            _reach_depth(server, case, tokens, folder, layout)
+            # A fork saves a hybrid's layers in a way that deep_cache does not know.
+            in_full = recurrent and rival.engine.identity == "peer"
+            filled = replace(case, prefilled=case.depth) if in_full else case
+            _reach_depth(server, filled, tokens, folder, layout)
             stopwatch = Stopwatch(server, case, tokens, layout if recurrent else None)
             stopwatch.branch(BATCH, 2)  # warms it up
             report, wanted = server.kernel_report(), (settings.attention, settings.kernels)
@@ -138,8 +141,9 @@ def _reach_depth(server, case, tokens, folder, layout):
         # ik_llama.cpp may never answer a slot action that comes just after a completion. That also
         # rules out snapshots.restore, which starts with one.
         time.sleep(1)
-        snapshots.save(server, "shallow", TIME_LIMIT)
-        deepen(folder / "shallow", folder / layout, case.prefilled, tokens[: case.depth])
+        snapshots.save(server, layout, TIME_LIMIT)
+        if case.prefilled < case.depth:
+            deepen(folder / layout, folder / layout, case.prefilled, tokens[: case.depth])
     server.post("/slots/0?action=restore", {"filename": layout})
 
 
@@ -159,13 +163,14 @@ class Stopwatch:
             time.sleep(0.3)  # see _reach_depth
             self.server.post("/slots/0?action=restore", {"filename": self.snapshot})
         self.prompt = [*tokens[:depth], next(self.first_tokens), *tokens[depth + 1 : depth + count]]
-        return extend(self.server, self.prompt, depth, steps, TIME_LIMIT)
+        # ik_llama.cpp fails a request if an unlikely token leaves its reply as broken UTF-8.
+        return extend(self.server, self.prompt, depth, steps, TIME_LIMIT, temperature=0)
 
     def go_on(self, count):
         """Computes `count` more tokens after the last request's."""
         cached = len(self.prompt)
         self.prompt += self.tokens[cached : cached + count]
-        return extend(self.server, self.prompt, cached, 0, TIME_LIMIT)
+        return extend(self.server, self.prompt, cached, 0, TIME_LIMIT, temperature=0)
 
     def prefill(self):
         return self.case.prompt / self.branch(self.case.prompt, 0).prompt_seconds

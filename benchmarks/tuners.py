@@ -89,8 +89,8 @@ def race(engine, model, workload, rivals, rounds):
 def report(engine_folder, budget, peer, rounds):
     engine, model = open_engine(engine_folder or native_engine()), open_model()
     rivals, said = {}, {}
-    for name, attention in (("eke", None), ("eke without its kernel", "stock")):
-        asked = Settings(attention=attention)
+    for name, kernels in (("eke", None), ("eke without its kernels", "stock")):
+        asked = Settings(kernels=kernels)
         found = tune(engine, model, asked, WORKLOAD, budget=budget, progress=Aloud(), resume=False)
         rivals |= {"defaults": found.baseline_settings, name: found.outcome.settings}
         gain = found.outcome.gain
@@ -105,10 +105,11 @@ def report(engine_folder, budget, peer, rounds):
     rows = []
     for name, settings in rivals.items():
         words = shlex.join(settings_args(replace(settings, context=None), engine))
+        ours = [part for part in ("attention", "kernels") if getattr(settings, part) == "eke"]
         rows.append(
             [
                 name,
-                " ".join(["kernel"] * (settings.attention == "eke") + [f"`{words}`"]),
+                " ".join([*ours, f"`{words}`"]),
                 *said.get(name, ("", "")),
                 f"{geometric_mean(turn.speed_pp for turn in taken[name]):.0f}",
                 f"{geometric_mean(turn.speed_tg for turn in taken[name]):.1f}",

@@ -57,7 +57,7 @@ def test_every_type_agrees_with_stock_for_several_sequences(engine, probe, threa
 def test_the_ops_alone_give_stocks_logits(engine, tmp_path):
     """Here their results go on, in memory that the engine has planned for its own nodes. The model
     is F32, because quantised layers round small differences up into large ones."""
-    sizes = {"layers": 4, "experts": 4, "quantised": False}
+    sizes = {"layers": 4, "width": 256, "experts": 4, "quantised": False}
     hybrid = DeltaNetPreset("qwen35moe", **sizes, state_size=32, key_heads=2, value_heads=4)
     if engine.lacks("qwen35"):
         hybrid = Preset("lfm2moe", **sizes, tied=True, convolution_layers=(0, 2))

@@ -40,7 +40,7 @@ def flash_attention(
     rows: [cells] or [sequences, cells]; the row of k and v for each cell, or a negative number to
         hide it. k and v are then one cache, without an axis for sequences.
     exact: False lets a quantised cache meet q and the weights as 16-bit integers, as it does inside
-        llama.cpp. That is faster; docs/kernel.md has the error bounds.
+        llama.cpp. That is faster; docs/attention.md has the error bounds.
     head_split: whether threads share out the KV heads in prefill; defaults to $EKE_FA_HEAD_SPLIT.
     isa: defaults to the fastest of `instruction_sets()`.
 

@@ -55,7 +55,7 @@ def write_random(
     def values(tensor: str) -> Floats:
         shape = blueprint.shapes[tensor]
         if len(shape) == 1:
-            return np.ones(shape, np.float32)
+            return np.full(shape, -1 if tensor.endswith(".ssm_a") else 1, np.float32)
         weights = random.standard_normal(shape, np.float32)
         weights *= shape[-1] ** -0.5
         if tensor == ("token_embd.weight" if preset.tied else "output.weight"):

@@ -73,7 +73,7 @@ def _device(usage: Usage) -> dict[str, Any]:
         "description": device.description,
         "layers": len(usage.layers),
         "total_bytes": device.total,
-        "weights_bytes": need.weights,
+        "weights_bytes": need.weights + usage.copies,
         "weight_copy_bytes": usage.copies,
         "cache_bytes": need.cache,
         "compute_bytes": need.compute,

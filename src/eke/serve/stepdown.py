@@ -34,6 +34,8 @@ def _steps(choice: Choice, now: Settings, loaded: bool) -> Iterator[Settings]:
     lean = replace(now, ubatch=min(now.ubatch or DEFAULT_UBATCH, _UBATCH))
     if now.checkpoints is None and "--ctx-checkpoints" in choice.engine.support.flags:
         lean = replace(lean, checkpoints=_CHECKPOINTS)
+    if now.kernels == "eke":
+        lean = replace(lean, weight_copy_mib=0)
     yield from (halved, lean) if asked.ubatch else (lean, halved)
     yield from _less_on_gpus(replace(choice, asked=Settings()), now)
 
@@ -52,4 +54,5 @@ def _less_on_gpus(choice: Choice, now: Settings) -> Iterator[Settings]:
 
 def difference(before: Settings, after: Settings) -> str:
     changed = (f.name for f in fields(after) if getattr(before, f.name) != getattr(after, f.name))
-    return " ".join(f"{SPELLINGS[name][0]} {getattr(after, name) or 0}" for name in changed)
+    flags = SPELLINGS | {"weight_copy_mib": ("--weight-copy-mib",)}
+    return " ".join(f"{flags[name][0]} {getattr(after, name) or 0}" for name in changed)
