@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 _BYTES = 512 << 20
-_PATTERNS = [(streams, ahead) for streams in (1, 2, 4, 8) for ahead in (0, 1024)]
+_PATTERNS = [(streams, ahead) for streams in (1, 2, 4, 8) for ahead in (0, 1024, 8192)]
 
 
 class Ceilings:
@@ -28,7 +28,7 @@ class Ceilings:
         self._code.read_memory.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 3]
         self._code.multiply_add.restype = self._code.read_memory.restype = ctypes.c_int64
         self._code.multiply_bytes.restype = ctypes.c_int64
-        self._pattern = max(_PATTERNS, key=lambda p: sum(self._read(p) for _ in range(5)))
+        self._pattern = max(_PATTERNS, key=lambda p: max(self._read(p) for _ in range(5)))
 
     def flops(self):
         return self._rate(lambda _: self._code.multiply_add(10_000_000))

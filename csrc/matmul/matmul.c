@@ -135,8 +135,8 @@ static void multiply_rows(const task *t, const batch *b, bool second, int64_t ro
     }
 
     unpacked decoded[2];
-    const int64_t span_bytes =
-        SPAN / t->type->format().block * t->type->block_bytes * (interleaved ? LANES : 1);
+    const int row_bytes = SPAN / t->type->format().block * t->type->block_bytes; /* in a span */
+    const int64_t span_bytes = row_bytes * (interleaved ? LANES : 1);
     const int64_t together = b->count < LARGE_BATCH ? 2 : strips;
     from.ahead += (uintptr_t)(together * strip_bytes);
     memset(sums, 0, (size_t)(t->job_rows * b->count) * sizeof *sums);
@@ -150,7 +150,8 @@ static void multiply_rows(const task *t, const batch *b, bool second, int64_t ro
                 }
                 t->type->shared->multiply(decoded, columns, t->x + span * x_stride,
                                           t->offsets + b->first, sums + s * LANES * b->count,
-                                          b->count);
+                                          b->count, from.ahead, PANEL * row_bytes);
+                from.ahead += (uintptr_t)(PANEL * row_bytes);
             }
 }
 

@@ -96,8 +96,10 @@ INLINE words nibbles(words x, const int which) { return bit_field(x, 4 * which, 
 
 /* Putting out */
 
-/* Prefetches are spread over the groups, since a burst of them would stall the arithmetic. */
+/* Prefetches are spread over the groups, since a burst of them would stall the arithmetic. The
+ * tiles do it for unpacked weights. */
 INLINE void look_ahead(reader *r) {
+    if (r->purpose == UNPACK) return;
     const int groups = r->f.block / r->f.group,
               bytes = (r->block_bytes * LANES + groups - 1) / groups;
     EACH(i, (bytes + CACHE_LINE - 1) / CACHE_LINE)

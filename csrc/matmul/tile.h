@@ -10,9 +10,16 @@ enum {
     TILE = REGISTERS * sizeof(words) / sizeof(partial) >= 32 ? 6 : 4,
 };
 
+/* The weights that come next are prefetched at an even pace while this span is multiplied, so that
+ * memory and arithmetic overlap. */
+typedef struct {
+    uintptr_t next, due;
+    uintptr_t pace; /* bytes for each group of each row of activations */
+} stream;
+
 /* Row t of the activations is at base + offsets[t], and adds to sums[t][PANEL]. */
 INLINE void multiply_tile(const format f, const unpacked w[2], int groups, const char *base,
-                          const int32_t *offsets, float *sums, const int rows) {
+                          const int32_t *offsets, float *sums, stream *ahead, const int rows) {
     const activations *x[TILE];
     words totals[TILE][2];
     EACH(t, rows) {
@@ -20,6 +27,8 @@ INLINE void multiply_tile(const format f, const unpacked w[2], int groups, const
         totals[t][0] = totals[t][1] = words_all(0);
     }
     for (int g = 0; g < groups; g++) {
+        for (ahead->due += ahead->pace * rows; ahead->next < ahead->due; ahead->next += CACHE_LINE)
+            prefetch((const char *)ahead->next);
         partial partials[TILE][2];
         EACH(t, rows) partials[t][0] = partials[t][1] = dot_start(words_all(0));
         EACH(step, f.group / 4) {
@@ -52,18 +61,21 @@ INLINE void multiply_tile(const format f, const unpacked w[2], int groups, const
         }
 }
 
-/* For two rows or more, in tiles of TILE, 3 and 2. */
+/* For two rows or more, in tiles of TILE, 3 and 2. Prefetches `bytes` from `next`. */
 INLINE void multiply_span(const format f, const unpacked w[2], int columns, const char *base,
-                          const int32_t *offsets, float *sums, int rows) {
+                          const int32_t *offsets, float *sums, int rows, uintptr_t next,
+                          int bytes) {
     const int groups = f.block == SPAN ? SPAN / f.group : columns / f.group;
+    stream ahead = {next, next, (uintptr_t)((bytes - 1) / (groups * rows) + 1)};
     int t = 0;
     for (; rows - t == TILE || rows - t > TILE + 1; t += TILE)
-        multiply_tile(f, w, groups, base, offsets + t, sums + t * PANEL, TILE);
+        multiply_tile(f, w, groups, base, offsets + t, sums + t * PANEL, &ahead, TILE);
     if ((rows - t) % 2) {
-        multiply_tile(f, w, groups, base, offsets + t, sums + t * PANEL, 3);
+        multiply_tile(f, w, groups, base, offsets + t, sums + t * PANEL, &ahead, 3);
         t += 3;
     }
-    for (; t < rows; t += 2) multiply_tile(f, w, groups, base, offsets + t, sums + t * PANEL, 2);
+    for (; t < rows; t += 2)
+        multiply_tile(f, w, groups, base, offsets + t, sums + t * PANEL, &ahead, 2);
 }
 
 #endif

@@ -36,14 +36,15 @@
 /* The rest makes each row's functions. They are macros because a type's function must be inlined.
  */
 
-#define X(name, ...)                                                                         \
-    static void quantise_##name(int centre, const float *x, int columns, activations *out) { \
-        quantise_span(format_##name(), centre, x, columns, out);                             \
-    }                                                                                        \
-    static void multiply_##name(const unpacked w[2], int columns, const char *base,          \
-                                const int32_t *offsets, float *sums, int rows) {             \
-        multiply_span(format_##name(), w, columns, base, offsets, sums, rows);               \
-    }                                                                                        \
+#define X(name, ...)                                                                           \
+    static void quantise_##name(int centre, const float *x, int columns, activations *out) {   \
+        quantise_span(format_##name(), centre, x, columns, out);                               \
+    }                                                                                          \
+    static void multiply_##name(const unpacked w[2], int columns, const char *base,            \
+                                const int32_t *offsets, float *sums, int rows, uintptr_t next, \
+                                int bytes) {                                                   \
+        multiply_span(format_##name(), w, columns, base, offsets, sums, rows, next, bytes);    \
+    }                                                                                          \
     static const format_code code_##name = {quantise_##name, multiply_##name};
 FORMATS(X)
 #undef X

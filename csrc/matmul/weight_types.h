@@ -7,7 +7,7 @@
 typedef struct {
     void (*quantise)(int centre, const float *x, int columns, activations *out);
     void (*multiply)(const unpacked w[2], int columns, const char *base, const int32_t *offsets,
-                     float *sums, int rows);
+                     float *sums, int rows, uintptr_t next, int bytes);
 } format_code;
 
 typedef struct {

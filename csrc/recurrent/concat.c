@@ -1,6 +1,6 @@
 /* Makes a convolution's input: each channel's last few values, in[0], and then its new ones, in[1].
  * Those arrive transposed, so a job takes whole cache lines of channels. */
-#include "../core/ops.h"
+#include "../simd/simd.h"
 
 enum { CHANNELS = 64 };
 
@@ -15,7 +15,14 @@ static void run_job(void *self, int thread, int64_t index) {
     for (const eke_tensor *part = call->in; part < call->in + 2; part++) {
         const char *start = tensor_at(part, channel, sequence, 0);
         const int64_t from_stride = part->stride[1] / 4;
-        for (int64_t t = 0; t < part->extent[0]; t++, to++) {
+        int64_t t = 0;
+        for (; from_stride == 1 && t + LANES <= part->extent[0]; t += LANES, to += LANES)
+            for (int64_t c = 0; c < CHANNELS; c += 4) {
+                words four[4];
+                words_transpose(four, start + t * part->stride[0] + 4 * c, part->stride[0]);
+                EACH(i, 4) words_store(to + (c + i) * to_stride, four[i]);
+            }
+        for (; t < part->extent[0]; t++, to++) {
             const float *from = (const float *)(start + t * part->stride[0]);
             for (int64_t c = 0; c < CHANNELS; c++) to[c * to_stride] = from[c * from_stride];
         }

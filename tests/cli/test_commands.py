@@ -20,8 +20,8 @@ def short_sweep(packaged, tiny):
 def test_sweep_json(eke, short_sweep):
     flags = ["-b", 64, "-n", 5, "-fa", "off", "-ngl", 0, "--", "--temp", "0"]
     document = eke.json("sweep", *short_sweep, *flags)
-    assert document["attention"] == "stock"
-    assert document["command"][-6:] == ["-ngl", "0", "-fa", "off", "--temp", "0"]
+    assert (document["attention"], document["kernels"]) == ("stock", "eke")
+    assert document["command"][-8:] == ["-ngl", "0", "-fa", "off", "-ot", "^$=CPU", "--temp", "0"]
     assert [(r["pp"], r["tg"], r["n_kv"]) for r in document["rows"]] == [(64, 5, 0), (64, 5, 64)]
     for row in document["rows"]:
         for part in ("pp", "tg"):

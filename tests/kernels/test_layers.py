@@ -83,6 +83,17 @@ def test_the_sum_over_experts(run, tokens, threads):
     assert distance(out.array, (experts.astype(np.float64) * weights).sum(1)) < 1e-6
 
 
+def test_a_shared_expert_is_weighted_in_place(run):
+    random = np.random.default_rng(0)
+    rows, weights = (
+        random.standard_normal((70, 192), np.float32),
+        random.random((70, 1), np.float32),
+    )
+    expected = rows * weights
+    run("expert_sum", [Tensor(rows), Tensor(weights)], [Tensor(rows)], threads=3)
+    assert np.array_equal(rows, expected)
+
+
 @pytest.mark.parametrize(("shape", "weighted"), [((1, 2048), True), ((2, 33, 5, 96), False)])
 def test_the_norm(run, shape, weighted):
     random = np.random.default_rng(0)

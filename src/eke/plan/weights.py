@@ -12,7 +12,11 @@ from eke.model.types import BY_NUMBER, KERNEL_TYPES
 _LAYER = re.compile(r"blk\.([0-9]{1,6})\.")
 _EXPERTS = re.compile(r"\.ffn_(up|down|gate|gate_up)_(ch)?exps")  # what --n-cpu-moe moves
 _LOOKED_UP = ("token_embd.", "per_layer_token_embd.", "position_embd.", "token_types.")
-_COPIED = {kind for kind in KERNEL_TYPES if not kind.startswith(("iq2", "iq3"))}
+_COPIED = {
+    number
+    for number, kind in BY_NUMBER.items()
+    if kind.name in KERNEL_TYPES and not kind.name.startswith(("iq2", "iq3"))
+}
 _FEWEST_ROWS = 32  # of a matrix that the kernels take
 
 
@@ -34,9 +38,7 @@ class Block:
             self.dense += size
             self.largest_dense = max(self.largest_dense, size)
             is_matrix = len(tensor.shape) == 2 and tensor.shape[1] >= _FEWEST_ROWS
-            self.copyable += (
-                size if is_matrix and size and BY_NUMBER[tensor.type].name in _COPIED else 0
-            )
+            self.copyable += size if is_matrix and tensor.type in _COPIED else 0
         self.matrix = max(self.matrix, math.prod(tensor.shape[:2]))
 
 
