@@ -45,7 +45,7 @@ FORMATS(X)
 
 INLINE bool is_full(const format f) { return f.run == 1; }
 INLINE int run_steps(const format f) { return DOT_BITS == 16 ? f.run : f.group / 4; }
-INLINE bool has_starts(const format f) { return f.centred || (is_full(f) && FULL_CENTRE); }
+INLINE bool has_starts(const format f) { return f.centred || (is_full(f) && FULL_CENTRE != 0); }
 
 /* One span of a row of activations. Only as much of the union is stored as the format uses. */
 typedef struct {

@@ -34,11 +34,14 @@ typedef struct {
     cursor from;
     char *copy;
     unpacked *to;
-    const activations *x[FEW];
     int block, group; /* within the span */
-    partial partial[FEW];
-    words factor, total[FEW];
-    vec sum[FEW];
+    words factor;
+    /* Each of these has one for each row. As arrays here, they would hide the constants from clang.
+     */
+    const activations **x;
+    partial *partial;
+    words *total;
+    vec *sum;
 } reader;
 
 /* Reading */
@@ -118,7 +121,7 @@ INLINE void begin_group(reader *r, int group, words scales, const int byte, cons
 /* Takes each step of the group in order. */
 INLINE void put_levels(reader *r, const int step, words levels) {
     const int at = r->group * (r->f.group / 4) + step;
-    if (is_full(r->f) && FULL_CENTRE) levels = words_xor(levels, words_all(0x80808080));
+    if (is_full(r->f) && FULL_CENTRE != 0) levels = words_xor(levels, words_all(0x80808080));
     if (r->purpose == UNPACK) r->to->levels[at] = levels;
     EACH(t, r->rows) {
         const words four = words_repeat(r->x[t]->levels + 4 * at);

@@ -59,7 +59,13 @@ FORMATS(X)
     static inline void multiply_##name##_##interleaved##_##rows(                                \
         cursor *from, int64_t columns, const char *x, const int32_t *offsets, int64_t x_stride, \
         float *out) {                                                                           \
+        const activations *own[rows];                                                           \
+        partial partials[rows];                                                                 \
+        words totals[rows];                                                                     \
+        vec sums[rows];                                                                         \
+        EACH(t, rows) partials[t] = dot_start(words_all(0)), sums[t] = vec_all(0);              \
         reader r = {format_##kind(), bytes, MULTIPLY, interleaved, rows, .from = *from};        \
+        r.x = own, r.partial = partials, r.total = totals, r.sum = sums;                        \
         for (; columns > 0; columns -= SPAN, x += x_stride) {                                   \
             EACH(t, rows) r.x[t] = (const activations *)(x + offsets[t]);                       \
             READ_SPAN(name, r, eke_min(columns, SPAN))                                          \

@@ -45,3 +45,11 @@ def test_it_cross_compiles_for_windows(tmp_path):
     assert library.name == "eke_attention.dll"
     assert {"ggml_backend_init", "eke_fa_run"} <= set(headers.split())
     assert set(re.findall(r"DLL Name: (\S+)", headers)) == {"KERNEL32.dll", "msvcrt.dll"}
+
+
+def test_clang_unrolls_the_products(tmp_path):
+    """It warns about each loop that stays rolled, and with those it decodes slower than stock."""
+    path = ["-DEKE_PATH=avx2", '-DEKE_PRIMITIVES="avx2.h"', "-mavx2", "-mfma", "-mf16c"]
+    source, made = targets.ROOT / "csrc/matmul/weight_types.c", tmp_path / "products.o"
+    targets.run(targets.need("clang"), "-O3", "-Wall", "-Werror", *path, "-c", source, "-o", made)
+    assert "eke_weight_type_avx2" in targets.run("nm", made)
