@@ -28,9 +28,9 @@ from scripts.native_engine import dev_cache, native_engine
 VERSION = 1
 # Users' models, with all the kernels. A prompt of 512 gives each of 256 experts 16.
 MODELS = {
-    "moe-q4km": [Case(0, 0, 512, 24, 4), Case(4096, 256, 512, 24, 4)],
-    "dense-q4km": [Case(0, 0, 256, 24, 4), Case(4096, 256, 256, 24, 4)],
-    "granite": [Case(0, 0, 256, 24, 4), Case(4096, 256, 256, 24, 4)],
+    "moe-q4km": [Case(0, 0, 512, 24, 8), Case(4096, 256, 512, 24, 8)],
+    "dense-q4km": [Case(0, 0, 256, 24, 8), Case(4096, 256, 256, 24, 8)],
+    "granite": [Case(0, 0, 256, 24, 8), Case(4096, 256, 256, 24, 8)],
 }
 # Small models, with attention alone.
 CASES = {
