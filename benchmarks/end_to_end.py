@@ -141,9 +141,11 @@ def _reach_depth(server, case, tokens, folder, layout):
         # ik_llama.cpp may never answer a slot action that comes just after a completion. That also
         # rules out snapshots.restore, which starts with one.
         time.sleep(1)
-        snapshots.save(server, layout, TIME_LIMIT)
-        if case.prefilled < case.depth:
-            deepen(folder / layout, folder / layout, case.prefilled, tokens[: case.depth])
+        if case.prefilled == case.depth:
+            snapshots.save(server, layout, TIME_LIMIT)
+        else:  # under another name, since ik_llama.cpp keeps the tokens in a second file
+            snapshots.save(server, "shallow", TIME_LIMIT)
+            deepen(folder / "shallow", folder / layout, case.prefilled, tokens[: case.depth])
     server.post("/slots/0?action=restore", {"filename": layout})
 
 
