@@ -30,7 +30,7 @@ VERSION = 1
 MODELS = {
     "moe-q4km": [Case(0, 0, 512, 24, 8), Case(4096, 256, 512, 24, 8)],
     "dense-q4km": [Case(0, 0, 256, 24, 8), Case(4096, 256, 256, 24, 8)],
-    "granite": [Case(0, 0, 256, 24, 8), Case(4096, 256, 256, 24, 8)],
+    "granite": [Case(0, 0, 256, 24, 8), Case(4096, 4096, 256, 24, 8)],
 }
 # Small models, with attention alone.
 CASES = {

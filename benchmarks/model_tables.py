@@ -61,7 +61,7 @@ def _share(taken, amount, rival="eke"):
 
 
 def products(found):
-    for shape in ("dense", "experts"):
+    for shape, title in ("dense", "Dense"), ("experts", "Expert"):
         rows = [
             [
                 kind,
@@ -72,7 +72,7 @@ def products(found):
             for kind, own in found.items()
         ]
         heading = ["type", *COLUMNS.values(), "prefill, of the peak", "decode, of the bandwidth"]
-        yield table(f"{shape.capitalize()} products over stock", heading, rows)
+        yield table(f"{title} products over stock", heading, rows)
     rows = [
         [
             kind,
