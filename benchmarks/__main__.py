@@ -61,6 +61,7 @@ def parse():
     )
     add("--peer-name", default="peer")
     add("--peer-args", default="", metavar="WORDS", help="the flags with which the peer repacks")
+    add("--stock-fa", choices=("on", "off"), default="on", help="stock's flash attention")
     add("--threads", type=int, default=detect_machine().cores)
     add("--rounds", type=int, help="default: 4 to 9, by the cost of a round")
     add("--results", type=Path, default=Path("build/bench.json"), metavar="FILE")
@@ -94,7 +95,9 @@ def race_models(options, results):
     rivals = end_to_end.rivals(engine, peer, options.threads)
     if set(options.parts) & set(MODELS):
         packaged = open_engine(install_engine(detect_machine(), version=_PACKAGED, cpu=True))
-        for_models = end_to_end.kernel_rivals(engine, peer, options.threads, packaged)
+        for_models = end_to_end.kernel_rivals(
+            engine, peer, options.threads, packaged, options.stock_fa
+        )
     for name, cases in (MODELS | CASES).items():
         for case in cases if name in options.parts else ():
             if options.depths is None or case.depth in options.depths:

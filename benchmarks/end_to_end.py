@@ -64,12 +64,13 @@ class Case:
     rounds: int
 
 
-def kernel_rivals(engine, peer, threads, packaged=None):
+def kernel_rivals(engine, peer, threads, packaged=None, stock_flash_attn="on"):
     """Every kernel of eke's, against each rival with and without its repacking."""
     on = Settings(threads=threads, flash_attn="on", checkpoints=0)
     ours = replace(on, kernels="eke", attention="eke", weight_copy_mib=4096)
-    found = [("eke", engine, ours), ("stock", engine, on)]
-    found.append(("stock, --no-repack", engine, replace(on, no_repack=True)))
+    stock = replace(on, flash_attn=stock_flash_attn)
+    found = [("eke", engine, ours), ("stock", engine, stock)]
+    found.append(("stock, --no-repack", engine, replace(stock, no_repack=True)))
     if peer:
         found.append((peer.name, peer.engine, on))
     if peer and peer.args:
