@@ -2,6 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --no-deps
+# One worker more than there are cores keeps them busy while a test waits for an engine.
+WORKERS ?= $(shell $(BIN)/python -c "import os; print(min(os.cpu_count() + 1, 8))")
+PYTEST = $(BIN)/python -m pytest --quiet --numprocesses $(WORKERS) --dist worksteal
 KERNEL := CMakeLists.txt $(wildcard csrc/*/*.[ch] csrc/*/*/*.[ch])
 C_SOURCES := $(filter %.c %.h,$(KERNEL)) $(wildcard benchmarks/*.c tests/*/*.[ch])
 LOCK := uv pip compile --quiet --universal --generate-hashes --python-version 3.11 --no-annotate \
@@ -10,7 +13,8 @@ LOCK := uv pip compile --quiet --universal --generate-hashes --python-version 3.
 # Compiling the same modules again for each run of eke would triple its start-up.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo bench bench-plan bench-tune bench-serve bench-agents check check-kernel check-native native lint docs lock
+.PHONY: demo bench bench-plan bench-tune bench-serve bench-agents native docs lock
+.PHONY: check test check-native prepare packages python lint
 
 demo: .venv/eke.stamp
 	$(BIN)/eke tune --depth 2048 --budget 200
@@ -31,16 +35,28 @@ bench-serve: native .venv/check.stamp
 bench-agents: native .venv/check.stamp
 	$(BIN)/python -m benchmarks.agents $(ARGS)
 
-# The kernels' tests run beside the lint. The rest start engines, which need the cores to themselves.
-check: .venv/check.stamp
-	$(MAKE) -j2 lint check-kernel
-	$(BIN)/python -m pytest --ignore tests/attention --ignore tests/kernels
+check: prepare
+	$(PYTEST)
 
-check-kernel: .venv/check.stamp
-	$(BIN)/python -m pytest -q tests/attention tests/kernels
+# The tests that need neither an engine nor the Debian packages.
+test: .venv/check.stamp .venv/eke.stamp
+	$(PYTEST) -m "not (engine or toolchain or native or slow)"
 
-check-native: lint native
-	$(BIN)/python -m pytest -m native
+check-native: prepare
+	$(MAKE) native
+	$(BIN)/python -m pytest -m "native or slow"
+
+# apt runs beside pip, and then the lint beside the compiler. The kernel waits for both of the
+# first two, since apt may replace the compiler and two pips must not write at once.
+prepare: python
+	$(MAKE) -j3 BEFORE_KERNEL="packages .venv/check.stamp" packages .venv/eke.stamp lint
+
+packages:
+	@sh scripts/debian_packages.sh $$(cat .ci/packages)
+
+# Debian's own Python makes no virtual environment without this package.
+python:
+	@$(PYTHON) -c "import ensurepip" 2> /dev/null || sh scripts/debian_packages.sh python3-venv
 
 native: .venv/eke.stamp
 	PATH="$(CURDIR)/$(BIN):$$PATH" python scripts/native_engine.py
@@ -50,8 +66,8 @@ lint: .venv/check.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
 	$(BIN)/mypy
-	$(BIN)/mypy --platform win32
-	$(BIN)/lint-imports
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
+	PYTHONPATH=src $(BIN)/lint-imports
 
 docs: .venv/eke.stamp
 	$(BIN)/python scripts/cli_reference.py > docs/cli.md.new && mv docs/cli.md.new docs/cli.md
@@ -68,10 +84,11 @@ lock:
 	$(PIP) --require-hashes -r $<
 	@touch $@
 
-.venv/eke.stamp: .venv/run.stamp pyproject.toml $(KERNEL)
-	EKE_REQUIRE_KERNEL=1 $(PIP) --no-build-isolation --editable .
+.venv/eke.stamp: .venv/run.stamp pyproject.toml $(KERNEL) | $(BEFORE_KERNEL)
+	EKE_REQUIRE_KERNEL=1 $(PIP) --no-build-isolation \
+	--config-settings build-dir=build/kernel --editable .
 	@touch $@
 
-.venv/check.stamp: requirements/check.txt .venv/eke.stamp
+.venv/check.stamp: requirements/check.txt .venv/run.stamp
 	$(PIP) --require-hashes -r $<
 	@touch $@

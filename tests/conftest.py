@@ -1,26 +1,56 @@
 """Real engines and models. Downloads are kept in $EKE_DEV_CACHE; all else is made for each run."""
 
 import contextlib
-import json
-import subprocess
-import sys
+import functools
+import gc
+import os
+from dataclasses import replace
 
 import psutil
 import pytest
+from filelock import FileLock
 from huggingface_hub import constants, hf_api
 
 from eke.engine import open_engine
 from eke.engine.install import install_engine
 from eke.hardware import detect_machine
 from eke.model import read_model
+from eke.model.presets import PRESETS
 from eke.model.sample import sample_model
-from eke.model.twin import write_twin
+from eke.model.twin import write_random, write_twin
+from eke.model.vocabulary import sample_vocabulary
+from eke.progress import QUIET
 from scripts.native_engine import dev_cache, native_engine
+from tests.command import Cli, start_fork_server
 from tests.engine import architectures
 from tests.model.stand_in import Hub
 from tests.plan import shapes
 
 BUILDS = {"ancient": "6191", "old": "7880", "packaged": "9222"}
+
+
+def pytest_configure():
+    # Tests run side by side, so a thread that has no work must give up its core.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of lasting objects, which the garbage collector need never search."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"build", "sample"} & set(item.fixturenames):
+            item.add_marker("engine")
 
 
 @contextlib.contextmanager
@@ -31,28 +61,54 @@ def eke_home(folder, notes=None):
         link = folder / "cache" / name
         shared.mkdir(parents=True, exist_ok=True)
         link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(shared)
+        with contextlib.suppress(FileExistsError):
+            link.symlink_to(shared)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EKE_HOME", str(folder))
         yield folder
 
 
+@pytest.fixture(scope="session")
+def run_folder(tmp_path_factory):
+    """A temporary folder that all the workers of this run share."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+def written_once(path, write):
+    """The model at `path`, which the first worker to need it writes."""
+    path.parent.mkdir(exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            write(path)
+    return read_model(path)
+
+
 @pytest.fixture(scope="session", autouse=True)
-def session_home(tmp_path_factory):
-    with eke_home(tmp_path_factory.mktemp("home")) as folder:
+def session_home(run_folder):
+    with eke_home(run_folder / "home") as folder:
         yield folder
 
 
 @pytest.fixture(autouse=True)
 def home(request, tmp_path_factory, session_home):
-    # Probing and admitting an engine takes seconds, so only their own tests start without that.
-    notes = None if request.path.parent.name == "engine" else session_home / "cache" / "engines"
+    # Probing and admitting an engine takes seconds, so tests share what was learned.
+    fresh = request.node.get_closest_marker("fresh_notes")
+    notes = None if fresh else session_home / "cache" / "engines"
     shared = set(psutil.Process().children(recursive=True))  # a module's own, which outlive a test
     with eke_home(tmp_path_factory.mktemp("eke home"), notes) as folder:
         yield folder
     assert set(psutil.Process().children(recursive=True)) <= shared, (
         "the test left a process behind"
     )
+
+
+@pytest.fixture(autouse=True)
+def one_thread_beside_other_workers(request, monkeypatch):
+    """An engine's threads meet after every op, which is slow when they compete for the cores."""
+    if "PYTEST_XDIST_WORKER" in os.environ and not request.node.get_closest_marker("threaded"):
+        monkeypatch.setenv("OMP_THREAD_LIMIT", "1")
+        monkeypatch.setenv("KMP_WARNINGS", "0")
 
 
 @pytest.fixture(scope="session")
@@ -80,7 +136,11 @@ def build(machine, session_home):
 
 
 @pytest.fixture(
-    params=["packaged", *(pytest.param(n, marks=pytest.mark.native) for n in ("old", "new"))]
+    params=[
+        "packaged",
+        pytest.param("old", marks=pytest.mark.slow),
+        pytest.param("new", marks=pytest.mark.native),
+    ]
 )
 def engine(request, build):
     return build(request.param)
@@ -96,13 +156,23 @@ def sample(session_home):
     return read_model(sample_model())
 
 
-@pytest.fixture(scope="session")
-def twin(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("my models")
+def write_small_twin(preset, path):
+    """With the first 4,096 tokens. All 49,152 take most of a twin's time to load and to decode."""
+    whole = sample_vocabulary(QUIET)
+    kept = set(tokens := whole.tokens[:4096])
+    merges = [pair for pair in whole.merges if {*pair.split(" "), pair.replace(" ", "")} <= kept]
+    vocabulary = replace(whole, tokens=tokens, kinds=whole.kinds[: len(tokens)], merges=merges)
+    write_random(path, preset, PRESETS[preset], vocabulary)
+
+
+@pytest.fixture
+def twin(request, run_folder):
+    small = request.node.get_closest_marker("small_vocabulary")
+    folder, write = ("my small models", write_small_twin) if small else ("my models", write_twin)
 
     def get(preset):
-        path = folder / f"{preset} é.gguf"
-        return read_model(path if path.exists() else write_twin(preset, path))
+        path = run_folder / folder / f"{preset} é.gguf"
+        return written_once(path, lambda path: write(preset, path))
 
     return get
 
@@ -147,41 +217,19 @@ def stand_in(home, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def shape(tmp_path_factory):
+def shape(run_folder):
     """A sparse file with the header of a large model, or a whole small one."""
-    folder = tmp_path_factory.mktemp("shapes")
 
+    @functools.cache
     def get(name, kind="q4_k"):
-        path = folder / f"{name}-{kind}.gguf"
+        path = run_folder / "shapes" / f"{name}-{kind}.gguf"
         write = shapes.runnable if name.startswith("small") else shapes.sparse
-        return read_model(path) if path.exists() else write(path, name, kind)
+        return written_once(path, lambda path: write(path, name, kind))
 
     return get
 
 
-class Cli:
-    """Runs eke in a process of its own, as a user does."""
-
-    argv = (sys.executable, "-m", "eke")
-
-    def __call__(self, *words):
-        return subprocess.run(
-            [*self.argv, *map(str, words)], capture_output=True, text=True, timeout=600
-        )
-
-    def json(self, command, *words):
-        done = self(*command.split(), "--json", *words)
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
-
-    def error(self, status, *words):
-        """The one line with which it fails."""
-        done = self(*words)
-        said = [line for line in done.stderr.splitlines() if not line.endswith("...")]
-        assert (done.returncode, done.stdout, len(said)) == (status, "", 1), done.stderr
-        return said[0]
-
-
-@pytest.fixture
+@pytest.fixture(scope="session")
 def eke():
+    start_fork_server()
     return Cli()

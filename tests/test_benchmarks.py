@@ -35,7 +35,7 @@ def test_a_hybrid_goes_back_to_its_depth_for_each_piece_of_work(build, tmp_path)
     assert set(speeds["f16"]) == {"eke", "stock", "stock, --no-repack", end_to_end.PACKAGED}
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_saved_results_become_tables_and_a_chart(tmp_path):
     def speeds(*values):
         return dict.fromkeys(end_to_end.WORK, values)

@@ -5,10 +5,14 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
+import tomllib
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 
@@ -19,9 +23,27 @@ def call(*argv, cwd, **env):
     return done.stdout
 
 
+def declared_dependencies():
+    """The installed distributions that pyproject.toml requires, directly or through others."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    waiting, found = list(map(Requirement, project["dependencies"])), {}
+    while waiting:
+        if (wanted := waiting.pop()) not in found:
+            found[wanted] = metadata.distribution(wanted.name)
+            extras = [{"extra": extra} for extra in ("", *wanted.extras)]
+            for needed in map(Requirement, found[wanted].requires or ()):
+                if not needed.marker or any(map(needed.marker.evaluate, extras)):
+                    waiting.append(needed)
+    return found.values()
+
+
 @pytest.fixture(scope="module")
 def place(tmp_path_factory):
-    """A git repository of the working tree, beside an empty virtual environment."""
+    """A git repository of the working tree, beside a virtual environment.
+
+    That has links to the dependencies that eke declares and to no others, so pip need not unpack
+    them again, and an import that is not declared still fails.
+    """
     place = tmp_path_factory.mktemp("user")
     for name in ("src", "csrc"):
         shutil.copytree(ROOT / name, place / "repo" / name)
@@ -30,22 +52,29 @@ def place(tmp_path_factory):
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
     for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
         call("git", *identity, *words, cwd=place / "repo")
-    call(sys.executable, "-m", "venv", "venv", cwd=place)
+    call(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=place)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": place / "venv"}))
+    for package in (metadata.distribution("pip"), *declared_dependencies()):
+        for name in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+            if not (packages / name).exists():
+                (packages / name).symlink_to(package.locate_file(name))
     return place
 
 
 def install(place, requirement, **env):
     pip = [place / "venv/bin/python", "-m", "pip"]
     call(*pip, "uninstall", "-y", "eke", cwd=place)
-    # The lock's versions as constraints: only what pyproject.toml declares is installed.
-    pins = (ROOT / "requirements/run.txt").read_text().splitlines()
-    (place / "pins").write_text("\n".join(pin.rstrip("\\") for pin in pins if pin[0].isalpha()))
+    # With the installed versions as constraints, pip never replaces a file behind a link.
+    pins = {f"{package.name}=={package.version}" for package in declared_dependencies()}
+    (place / "pins").write_text("\n".join(pins))
     call(*pip, "install", "--no-compile", "-c", "pins", requirement, cwd=place, **env)
     return lambda *words: json.loads(call(place / "venv/bin/eke", *words, "--json", cwd=place))
 
 
 def test_from_a_wheel_built_from_the_source_archive(place, packaged):
-    call(sys.executable, "-m", "build", "--no-isolation", "-o", "dist", "repo", cwd=place)
+    # Every path is compiled, but not optimised: the other tests run on an optimised build.
+    quick = {"SKBUILD_CMAKE_BUILD_TYPE": "None", "CFLAGS": "-DEKE_ROLLED -O0"}
+    call(sys.executable, "-m", "build", "--no-isolation", "-o", "dist", "repo", cwd=place, **quick)
     (wheel,) = place.glob("dist/*-py3-none-*.whl")
     eke = install(place, wheel)
     assert "scalar" in call(place / "venv/bin/python", ROOT / "scripts/check_wheel.py", cwd=place)
@@ -57,7 +86,7 @@ def test_from_a_wheel_built_from_the_source_archive(place, packaged):
     assert {"eke/serve/page.html", "eke/serve/page.js"} <= set(zipfile.ZipFile(wheel).namelist())
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_from_a_git_url(place, packaged):
     eke = install(place, f"git+{(place / 'repo').as_uri()}", SKBUILD_CMAKE_BUILD_TYPE="Debug")
     assert eke("engine", "list", "--engine", packaged.path)["engines"][0]["attention"]["usable"]

@@ -3,13 +3,13 @@ import functools
 import pytest
 
 from eke.attention.call import Call
-from tests.kernels.targets import PATHS, replaying
+from tests.kernels.targets import PATHS, as_parameters, replaying
 
 # The paths with 8-bit dot products take their attention from the path before them.
 _OWN = [(isa, where) for isa, where in PATHS if not isa.endswith(("-vnni", "-dot"))]
 
 
-@pytest.fixture(params=_OWN, ids="-".join)
+@pytest.fixture(params=as_parameters(_OWN), scope="module")
 def kernel(request):
     """Each path of the kernel, in each way that it can run here. It takes Call's arguments."""
     isa, where = request.param

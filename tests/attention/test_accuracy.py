@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import numpy as np
@@ -19,6 +20,21 @@ from tests.attention.problems import (
 )
 
 WHOLE_BLOCKS = [32, 64, 64, 96, 128, 256]
+
+
+@functools.cache
+def solved(**shape):
+    """A problem and its answer, which every path shares and so none may change."""
+    problem = Problem.make(**shape)
+    return problem, problem.expected()
+
+
+@functools.cache
+def stocks_error(**shape):
+    """Stock rounds Q to q8_0 for a quantised K, and to f16 for an f16 one."""
+    problem, expected = solved(**shape)
+    rounded = store(problem.q, "f16" if problem.kinds[0] == "f16" else "q8_0")[1]
+    return errors(problem.expected(rounded), expected).max()
 
 
 @st.composite
@@ -68,24 +84,26 @@ def test_agrees_with_float64(kernel, shape, exact, threads, split):
 
 def test_every_mix_of_types(kernel):
     for kinds, tokens in itertools.product(itertools.product(TYPES, TYPES), (1, 16)):
-        problem = Problem.make(kv_heads=1, tokens=tokens, cells=70, sizes=(64, 32), kinds=kinds)
+        problem, expected = solved(kv_heads=1, tokens=tokens, cells=70, sizes=(64, 32), kinds=kinds)
         for exact in {True, set(kinds) <= set(FLOATS)}:
-            assert_close(problem.on(kernel, exact=exact), problem.expected(), problem.bound(exact))
+            assert_close(problem.on(kernel, exact=exact), expected, problem.bound(exact))
 
 
 @pytest.mark.parametrize("kind", ["f16", "q4_1"])
 def test_the_largest_heads(kernel, kind):
     for sizes, tokens in itertools.product([(576, 512), (1024, 1024)], (1, 16)):
-        problem = Problem.make(kv_heads=1, tokens=tokens, cells=70, sizes=sizes, kinds=(kind, kind))
+        problem, expected = solved(
+            kv_heads=1, tokens=tokens, cells=70, sizes=sizes, kinds=(kind, kind)
+        )
         for exact in True, False:
-            assert_close(problem.on(kernel, exact=exact), problem.expected(), problem.bound(exact))
+            assert_close(problem.on(kernel, exact=exact), expected, problem.bound(exact))
 
 
 def test_long_cache_rows_which_take_shorter_tiles(kernel):
     for tokens, masked in (1, "causal"), (2, "scattered"):
         shape = {"kv_heads": 8, "group": 2, "tokens": tokens, "sizes": (64, 128)}
-        problem = Problem.make(**shape, masked=masked, kinds=("q4_1", "f16"))
-        assert_close(problem.on(kernel, exact=False), problem.expected(), problem.bound(False))
+        problem, expected = solved(**shape, masked=masked, kinds=("q4_1", "f16"))
+        assert_close(problem.on(kernel, exact=False), expected, problem.bound(False))
 
 
 @pytest.mark.parametrize("isa", instruction_sets()[:-1])
@@ -98,24 +116,21 @@ def test_real_shapes(isa, kind):
         (1, 128, (576, 512), 1, 100),
     ]:
         shape = {"kv_heads": kv_heads, "group": group, "tokens": tokens, "cells": cells}
-        problem = Problem.make(**shape, sizes=sizes, kinds=(kind, kind))
+        problem, expected = solved(**shape, sizes=sizes, kinds=(kind, kind))
         out = problem.on(flash_attention, isa=isa, exact=False)
-        assert_close(out, problem.expected(), problem.bound(exact=False))
+        assert_close(out, expected, problem.bound(exact=False))
 
 
 @pytest.mark.parametrize("isa", instruction_sets())
 @pytest.mark.parametrize("k_type", ["f16", *QUANTISED])
 def test_integers_err_less_than_stocks_rounding_of_q_alone(isa, k_type, tokens):
-    """Stock rounds Q to q8_0 for a quantised K, and to f16 for an f16 one."""
     for sharpness, ragged in itertools.product((0.3, 1, 10), (False, True)):
-        options = {"sharpness": sharpness, "ragged_scales": ragged, "kinds": (k_type, "q4_0")}
-        problem = Problem.make(tokens=tokens, group=8, **options)
-        stock = problem.expected(store(problem.q, "f16" if k_type == "f16" else "q8_0")[1])
+        shape = {"tokens": tokens, "group": 8, "kinds": (k_type, "q4_0")}
+        shape |= {"sharpness": sharpness, "ragged_scales": ragged}
+        problem, expected = solved(**shape)
         ours = problem.on(flash_attention, isa=isa, exact=False)
         lead = 1 if k_type == "f16" else 20
-        assert (
-            lead * errors(ours, problem.expected()).max() < errors(stock, problem.expected()).max()
-        )
+        assert lead * errors(ours, expected).max() < stocks_error(**shape)
 
 
 @pytest.mark.parametrize("kind", ["f16", "q8_0"])

@@ -9,6 +9,8 @@ import pytest
 from eke.engine import logs
 from scripts.cli_reference import reference
 
+pytestmark = pytest.mark.small_vocabulary
+
 HEADINGS = ["PP", "TG", "N_KV", "T_PP s", "S_PP t/s", "T_TG s", "S_TG t/s"]
 
 
@@ -45,6 +47,7 @@ def test_sweep_prints_sweep_benchs_columns_first(eke, short_sweep, form, parse):
     assert len(rows[0]) == len(heading) > 7
 
 
+@pytest.mark.engine
 def test_sample_and_twin_print_their_paths(eke, home, tmp_path):
     assert Path(eke.json("sample")["path"]).parent == home / "models"
     path = tmp_path / "a twin.gguf"
@@ -52,6 +55,7 @@ def test_sample_and_twin_print_their_paths(eke, home, tmp_path):
     assert path.read_bytes().startswith(b"GGUF")
 
 
+@pytest.mark.engine
 def test_engine_install_then_list(eke, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.defpath}")
     assert eke.json("engine list")["engines"] == []

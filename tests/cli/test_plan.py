@@ -118,6 +118,6 @@ def test_planning_stays_under_150_mb(eke, shape, packaged, tmp_path):
 
 def test_planning_imports_no_slow_library(eke, tiny, packaged, monkeypatch):
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
-    done = eke("plan", tiny.path, "--engine", packaged.path)
+    done = eke.in_new_interpreter("plan", tiny.path, "--engine", packaged.path)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert imported & {"eke.plan", "numpy", "gguf", "httpx"} == {"eke.plan"}

@@ -1,5 +1,7 @@
 import pytest
 
+pytestmark = pytest.mark.small_vocabulary
+
 
 @pytest.fixture
 def turn(engine, twin):

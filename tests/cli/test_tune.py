@@ -16,13 +16,17 @@ from eke.engine.process import Process
 from eke.model.probes import write_probe
 from eke.store import History
 
+pytestmark = pytest.mark.small_vocabulary
+
 TURN = ["--depth", 256, "-p", 128, "-n", 8]
 QUICK = ["--quick", "--budget", 40]
 NARROW = ["--kernels", "stock", "-fa", "on", "-t", 2, "-ub", 128, "-b", 128]
 
 
-@pytest.mark.native
-@pytest.mark.parametrize("engine", ["packaged", "new"], indirect=True)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "engine", ["packaged", pytest.param("new", marks=pytest.mark.native)], indirect=True
+)
 def test_tunes_the_sample_and_stores_everything(eke, engine, sample, machine):
     found = eke.json("tune", sample.path, "--engine", engine.path, *TURN, "--budget", 40)
     assert found["command"][:3] == [str(engine.server), "-m", str(sample.path)]

@@ -20,6 +20,8 @@ from eke.engine.process import run
 from eke.logrules.blocks import BLOCK
 from eke.settings import Settings
 
+pytestmark = pytest.mark.small_vocabulary
+
 CASES = json.loads(Path(__file__).with_name("failures.json").read_bytes())
 ALLOCATING = "ggml_backend_cuda_buffer_type_alloc_buffer: allocating 4096,00 MiB on device 0: "
 NO_ROOM = ALLOCATING + "cudaMalloc failed: out of memory"

@@ -20,6 +20,8 @@ from eke.hardware.sizes import GIB, MIB
 from eke.hardware.telemetry import State
 from eke.settings import Settings
 
+pytestmark = pytest.mark.small_vocabulary
+
 CPU = "sys/devices/system/cpu/"
 FREQUENCY = CPU + "cpu0/cpufreq/"
 PASCAL = Gpu("GeForce GTX 1060 6GB", 6 * GIB, (6, 1), (12, 4), "550.1")
@@ -175,6 +177,7 @@ def test_what_cards_accelerate(name, compute, expected):
 def test_a_healthy_card_and_a_sick_one(card, tmp_path, monkeypatch):
     monkeypatch.setattr(run, "read_bandwidth", lambda *_: 40e9)
     monkeypatch.setattr(run, "present_engine", lambda *_: None)
+    monkeypatch.setattr(run, "running_engines", list)  # other tests run theirs meanwhile
     bus = {"sys/bus/pci/devices/0/vendor": "0x10de", "sys/bus/pci/devices/0/class": "0x030000"}
     root = system(tmp_path, udev("DIMM_A2", "DIMM_B2") | bus)
 

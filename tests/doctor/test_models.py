@@ -8,6 +8,8 @@ from eke.model import twin as twins
 from eke.model.twin import write_twin
 from tests.prompting.thinker import thinker
 
+pytestmark = pytest.mark.small_vocabulary
+
 
 def ids(findings):
     return [finding.id for finding in findings]

@@ -12,6 +12,8 @@ from eke.kernels import op_names
 from eke.settings import Settings
 from tests.kernels.targets import ROOT, cmake
 
+pytestmark = pytest.mark.small_vocabulary
+
 OPS = set(op_names()) - {"interleave"}
 
 
@@ -44,6 +46,8 @@ def faulty(tmp_path_factory):
     return build
 
 
+@pytest.mark.threaded
+@pytest.mark.fresh_notes
 @pytest.mark.parametrize("isa", attention.instruction_sets())
 def test_each_build_admits_each_kernel(engine, isa, monkeypatch):
     monkeypatch.setenv("EKE_FA_ISA", isa)
@@ -56,6 +60,7 @@ def test_each_build_admits_each_kernel(engine, isa, monkeypatch):
     assert refused == ({"delta_net"} if engine.lacks("qwen35moe") else set())
 
 
+@pytest.mark.fresh_notes
 def test_a_pass_is_remembered(packaged, home):
     first = admit_kernels(packaged)
     shutil.rmtree(home / "logs")

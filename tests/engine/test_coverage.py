@@ -10,6 +10,8 @@ from eke.settings import Settings
 from tests.engine import architectures
 from tests.plan.real import rpc_servers
 
+pytestmark = [pytest.mark.small_vocabulary, pytest.mark.threaded]
+
 BASE = Settings(context=1024, threads=2, ubatch=128, flash_attn="on")
 LETTERS = [67 + i * i % 26 for i in range(200)]  # as tokens of either vocabulary
 

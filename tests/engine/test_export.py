@@ -14,6 +14,8 @@ from eke.engine.process import Process
 from eke.errors import BadInput
 from eke.settings import Settings
 
+pytestmark = pytest.mark.small_vocabulary
+
 AWKWARD = ("-m", "my model's $HOME `x` é.gguf", "--alias", 'a "b" & c')
 
 

@@ -31,6 +31,7 @@ def test_the_native_build_lacks_nothing(build, machine):
     assert build("new").findings(machine) == []
 
 
+@pytest.mark.fresh_notes
 def test_a_probe_is_remembered_until_the_engine_changes(wrapped, tmp_path, home):
     calls = tmp_path / "calls"
     folder = wrapped(f"echo \"$1\" >> '{calls}'")

@@ -47,16 +47,18 @@ def test_a_builds_oldest_card_is_read_from_its_library(tmp_path):
     assert cuda.oldest_compute(tmp_path) == (8, 0)
 
 
-@pytest.mark.native  # for its 250 MB of downloads
+@pytest.mark.slow  # for its 250 MB of downloads
 @pytest.mark.parametrize(
     ("version", "compute", "usable"),
     [(7880, (8, 6), True), (7880, (7, 5), False), (6800, (5, 2), True)],
 )
+@pytest.mark.engine
 def test_real_cuda_builds_are_judged_by_the_code_inside(version, compute, usable):
     installer = _Installer(f"llama.cpp =={version}", (card(compute, (13, 0)),), QUIET)
     assert bool(asyncio.run(installer.cuda_build())) == usable
 
 
+@pytest.mark.engine
 def test_a_card_that_no_build_supports_gets_the_cpu_build_and_a_warning(machine):
     progress = Recorder()
     kepler = replace(machine, gpus=(card((3, 0), (10, 2)),))
@@ -66,6 +68,7 @@ def test_a_card_that_no_build_supports_gets_the_cpu_build_and_a_warning(machine)
     assert progress.fractions[-1] == 1
 
 
+@pytest.mark.engine
 def test_an_unfinished_install_is_not_used_and_is_done_again(machine):
     prefix = install_engine(machine, version="b7880", cpu=True)
     (prefix / "eke-engine.json").unlink()
@@ -76,6 +79,7 @@ def test_an_unfinished_install_is_not_used_and_is_done_again(machine):
 
 
 @pytest.mark.parametrize(("version", "message"), [("1", "has no llama.cpp"), ("x y", "a number")])
+@pytest.mark.engine
 def test_a_bad_version_is_bad_input(machine, version, message):
     with pytest.raises(BadInput, match=message):
         install_engine(machine, version=version, cpu=True)

@@ -18,6 +18,8 @@ from eke.plan import plan, survey
 from tests.engine import architectures
 from tests.engine.test_coverage import BASE, LETTERS, assert_agree, logits
 
+pytestmark = [pytest.mark.small_vocabulary, pytest.mark.threaded]
+
 OURS = replace(BASE, kernels="eke")
 COMPARE = {"EKE_COMPARE": "1"}
 
@@ -112,7 +114,7 @@ def test_plan_counts_the_copies_that_are_made(packaged, tmp_path):
     assert not plan(model, BASE, survey(packaged, BASE)).usages[-1].copies
 
 
-@pytest.mark.native  # software Vulkan takes minutes over the experts' shaders
+@pytest.mark.slow  # software Vulkan takes minutes over the experts' shaders
 def test_with_vulkan_the_gpu_keeps_all_that_stock_gives_it(packaged, twin, monkeypatch):
     monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
     engine, model = open_engine(packaged.path), twin("tiny-moe")

@@ -11,6 +11,8 @@ from eke.engine.server import Refused
 from eke.errors import BadInput, EngineError, EngineTimeout
 from eke.settings import Settings
 
+pytestmark = pytest.mark.small_vocabulary
+
 SMALL = Settings(context=512)
 
 

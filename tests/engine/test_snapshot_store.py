@@ -13,6 +13,8 @@ from eke.engine.snapshots import lasting_folder
 from eke.model import read_model
 from eke.settings import Settings
 
+pytestmark = pytest.mark.small_vocabulary
+
 SETTINGS = Settings(context=1024)
 OPENING, OTHER = list(range(1000, 1300)), list(range(2000, 2330))
 

@@ -1,10 +1,10 @@
 import pytest
 
 from eke.kernels import Call
-from tests.kernels.targets import PATHS, replaying
+from tests.kernels.targets import PATHS, as_parameters, replaying
 
 
-@pytest.fixture(params=PATHS, ids="-".join, scope="module")
+@pytest.fixture(params=as_parameters(PATHS), scope="module")
 def run(request):
     """Runs an op on each path, in each way that it can run here."""
     isa, where = request.param

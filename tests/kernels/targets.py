@@ -1,6 +1,5 @@
 """Builds of the kernels that Python cannot load, and a way to call them through replay.c."""
 
-import atexit
 import contextlib
 import ctypes
 import functools
@@ -9,10 +8,11 @@ import shutil
 import struct
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
+from filelock import FileLock
 
 from eke.attention import instruction_sets, library_path
 from eke.attention.call import Call
@@ -31,6 +31,14 @@ PATHS = [
     ("avx", "IvyBridge"),
     *((isa, "emulated") for isa in EMULATED),
 ]
+
+
+def as_parameters(paths):
+    """For a fixture. All but the installed library on this CPU need a compiler or an emulator."""
+    return [
+        pytest.param(path, id="-".join(path), marks=[pytest.mark.toolchain] * (path[1] != "here"))
+        for path in paths
+    ]
 
 
 def need(program):
@@ -63,14 +71,17 @@ def _paths(names):
 
 
 def _replay(folder, compiler="cc", flags=""):
-    source, program = Path(__file__).with_name("replay.c"), folder / "replay"
-    run(compiler, "-O2", *flags.split(), "-I", ROOT / "csrc", source, "-o", program, "-ldl")
-    return program
+    source, made = Path(__file__).with_name("replay.c"), folder / "replay.new"
+    run(compiler, "-O2", *flags.split(), "-I", ROOT / "csrc", source, "-o", made, "-ldl")
+    return made.replace(folder / "replay")  # at once, since another worker may be running it
 
 
-def old_x86(folder, cpu):
-    """The installed library itself, on an emulated CPU that traps what it lacks."""
-    return [need("qemu-x86_64"), "-cpu", cpu, _replay(folder), library_path()]
+def installed(folder):
+    return [_replay(folder), library_path()]
+
+
+def windows(folder):
+    return cmake(folder, "x86_64-w64-mingw32-gcc", "-O1", system="Windows")
 
 
 def arm(folder):
@@ -85,22 +96,26 @@ def sanitized(folder):
 def emulated(folder):
     """qemu has neither AVX-512 nor VNNI, so their intrinsics are compiled as plain C."""
     flags = f"-O1 -march=native -Wno-psabi -include {Path(__file__).with_name('emulated.h')}"
-    paths = _paths([*EMULATED, "avx2", "avx512"])
+    attention_of = {"avx512-vnni": "avx512", "avx512": "avx512", "avx-vnni": "avx2"}
+    paths = _paths([*EMULATED, *map(attention_of.get, EMULATED)])
     return [_replay(folder), cmake(folder, "cc", flags, EKE_EMULATED="ON", EKE_PATHS=paths)]
 
 
 @functools.cache
-def _built(build, *arguments):
-    folder = tempfile.mkdtemp(prefix="eke-kernels-")
-    atexit.register(shutil.rmtree, folder)
-    return build(Path(folder), *arguments)
+def built(build):
+    """Workers and later runs share each build's folder, so CMake compiles only what has changed."""
+    (folder := ROOT / "build" / "tests" / build.__name__).mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):
+        return build(folder)
 
 
 def _command(where):
     if where in ARM_CPUS:
-        return [need("qemu-aarch64"), "-cpu", where, "-L", "/usr/aarch64-linux-gnu", *_built(arm)]
-    builds = {"sanitized": sanitized, "emulated": emulated}
-    return _built(builds[where]) if where in builds else _built(old_x86, where)
+        return [need("qemu-aarch64"), "-cpu", where, "-L", "/usr/aarch64-linux-gnu", *built(arm)]
+    if build := {"sanitized": sanitized, "emulated": emulated}.get(where):
+        return built(build)
+    # The installed library itself, on an emulated CPU that traps what it lacks.
+    return [need("qemu-x86_64"), "-cpu", where, *built(installed)]
 
 
 class Replay:

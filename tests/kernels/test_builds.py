@@ -22,6 +22,7 @@ def test_the_best_path_that_this_cpu_has_comes_first():
     assert instruction_sets() == [*(isa for isa in needs if needs[isa] <= has), "scalar"]
 
 
+@pytest.mark.toolchain
 @pytest.mark.parametrize(
     ("cpu", "paths"),
     [
@@ -39,14 +40,16 @@ def test_the_library_loads_and_chooses_on_other_cpus(cpu, paths):
         assert_close(problem.on(functools.partial(kernel, isa=paths[0])), problem.expected())
 
 
-def test_it_cross_compiles_for_windows(tmp_path):
-    library = targets.cmake(tmp_path, "x86_64-w64-mingw32-gcc", "-O1", system="Windows")
+@pytest.mark.toolchain
+def test_it_cross_compiles_for_windows():
+    library = targets.built(targets.windows)
     headers = targets.run("x86_64-w64-mingw32-objdump", "-p", library)
     assert library.name == "eke_attention.dll"
     assert {"ggml_backend_init", "eke_fa_run"} <= set(headers.split())
     assert set(re.findall(r"DLL Name: (\S+)", headers)) == {"KERNEL32.dll", "msvcrt.dll"}
 
 
+@pytest.mark.toolchain
 def test_clang_unrolls_the_products(tmp_path):
     """It warns about each loop that stays rolled, and with those it decodes slower than stock."""
     path = ["-DEKE_PATH=avx2", '-DEKE_PRIMITIVES="avx2.h"', "-mavx2", "-mfma", "-mf16c"]

@@ -20,7 +20,7 @@ def test_drift_is_the_divergence_from_the_reference():
 
 def test_the_limit_lets_q8_0_pass_and_stops_q4_0_on_the_sample(packaged, sample):
     def read(cache):
-        settings = Settings(context=512, attention="eke", cache_k=cache, cache_v=cache)
+        settings = Settings(context=512, kernels="eke", cache_k=cache, cache_v=cache)
         with Server(packaged, sample, settings) as server:
             text = text_tokens(server, "chat", 160)
             return answers.probabilities(server, text[:128], text[128:], lambda: 60)
@@ -32,7 +32,7 @@ def test_the_limit_lets_q8_0_pass_and_stops_q4_0_on_the_sample(packaged, sample)
 
 def test_patterns_are_checked_on_a_real_reply(packaged, sample):
     ask = {"prompt": "What is the capital of France?", "max_tokens": 12}
-    with Server(packaged, sample, Settings(context=512)) as server:
+    with Server(packaged, sample, Settings(context=512, kernels="eke")) as server:
 
         def failure(**wanted):
             return answers.first_failure(server, [Case(**ask, **wanted)], lambda: 60)

@@ -9,6 +9,8 @@ from eke.measure.requests import CountMismatch, extend
 from eke.measure.sweep import sweep
 from eke.settings import Settings
 
+pytestmark = pytest.mark.small_vocabulary
+
 
 @pytest.mark.parametrize("preset", ["tiny-dense", "tiny-swa", "tiny-hybrid", "tiny-moe"])
 def test_every_row_is_measured_at_its_depth(engine, twin, preset, monkeypatch):

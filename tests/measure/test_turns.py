@@ -11,6 +11,8 @@ from eke.measure import Workload
 from eke.measure.turns import TurnTimer
 from eke.settings import Settings
 
+pytestmark = pytest.mark.small_vocabulary
+
 BASE = Settings(context=1024, attention="stock")
 
 

@@ -40,7 +40,7 @@ def test_each_experts_gate_and_up_are_separated(tmp_path):
     assert np.array_equal(checkpoint.values(up), values[:, 2:])
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_granite_has_the_types_of_q4_k_m():
     model = read_model(granite_path())
     types = {tensor.name: BY_NUMBER[tensor.type].name for tensor in model.tensors}
@@ -52,7 +52,7 @@ def test_granite_has_the_types_of_q4_k_m():
     assert types["blk.0.ffn_gate_inp.weight"] == "f32"
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_granite_answers_a_question_and_stops(packaged):
     messages = [
         {"role": "system", "content": "Be brief."},

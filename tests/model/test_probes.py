@@ -45,7 +45,7 @@ def test_no_tensor_is_constant_or_of_an_extreme_size(probe):
     [
         ("packaged", "qwen35moe"),
         ("packaged", "lfm2moe"),
-        pytest.param("old", "lfm2moe", marks=pytest.mark.native),
+        pytest.param("old", "lfm2moe", marks=pytest.mark.slow),
         pytest.param("new", "qwen35moe", marks=pytest.mark.native),
         pytest.param("new", "lfm2moe", marks=pytest.mark.native),
     ],

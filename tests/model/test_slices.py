@@ -58,7 +58,7 @@ def test_a_slice_is_written_without_holding_a_whole_tensor(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.native
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dense-q4km", "moe-q3k"])
 def test_a_slice_writes_plain_text(packaged, tmp_path, name):
     model = read_model(write_twin(name, tmp_path / "slice.gguf"))

@@ -71,7 +71,7 @@ def test_a_twin_renders_tools_and_their_calls(engine, tiny):
     assert "Sleet" in second
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_the_qwen3_twin_has_the_real_shape_and_runs(packaged, tmp_path):
     model = read_model(write_twin("qwen3-0.6b", tmp_path / "qwen.gguf"))
     shapes = {tensor.name: tensor.shape for tensor in model.tensors}

@@ -1,8 +1,10 @@
 """Headers with the shapes of real models, and files made of them that llama.cpp accepts."""
 
+import functools
 import json
 import math
 import os
+import struct
 from dataclasses import replace
 from pathlib import Path
 
@@ -164,13 +166,33 @@ def _tensors(architecture, keys, vocabulary):
     }
 
 
+@functools.cache
+def _padded_vocabulary(size):
+    return byte_vocabulary().padded(size)
+
+
+class _Writer(gguf.GGUFWriter):
+    """Packs a vocabulary's arrays whole. Item by item, a large one takes gguf a second."""
+
+    def _pack_val(self, val, vtype, add_vtype, sub_type=None):
+        kinds = gguf.GGUFValueType
+        if vtype != kinds.ARRAY or len(val) < 10_000:
+            return super()._pack_val(val, vtype, add_vtype, sub_type)
+        if isinstance(val[0], str):
+            texts = map(str.encode, val)
+            kind, items = kinds.STRING, b"".join(len(t).to_bytes(8, "little") + t for t in texts)
+        else:
+            kind, items = kinds.INT32, struct.pack(f"<{len(val)}i", *val)
+        return struct.pack("<IIQ", vtype, kind, len(val)) + items
+
+
 def write_header(path, architecture, keys, vocabulary, tensors=(), kind="q4_k"):
     """Returns how long the whole file would be. With no tensors it is a metadata-only GGUF."""
-    writer = gguf.GGUFWriter(path, architecture)
+    writer = _Writer(path, architecture)
     for key, value in keys.items():
         add = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
         add[type(value)](f"{architecture}.{key}", value)
-    byte_vocabulary().padded(vocabulary).write(writer)
+    _padded_vocabulary(vocabulary).write(writer)
     total = 0
     for name, shape in dict(tensors).items():
         stored = BY_NAME[kind]

@@ -74,8 +74,8 @@ def test_a_corrected_template_is_offered_and_then_passes(eke, packaged, tiny, tm
     assert f"{found['remedy']['hit_rate']:.1%}" in again
 
 
-@pytest.mark.native
-@pytest.mark.parametrize("name", ["old", "packaged", "new"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["old", "packaged", pytest.param("new", marks=pytest.mark.native)])
 def test_an_option_comes_before_a_correction_and_none_is_made_up(build, name, tiny, tmp_path):
     def check(*words):
         with Renderer(build(name), tiny, [*map(str, words)]) as renderer:

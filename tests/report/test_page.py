@@ -11,6 +11,8 @@ import pytest
 from eke.engine import Command
 from tests.browser import chromium
 
+pytestmark = pytest.mark.small_vocabulary
+
 NAME = "<img src=x onerror=alert(1)> & $a^{$.gguf"
 HEADINGS = ["The ladder", "Speed against depth", "Memory", "Not taken", "The machine"]
 
@@ -61,7 +63,7 @@ def test_a_tuning_run_is_listed_shown_compared_exported_and_drawn(eke, packaged,
     assert "The model changed after run 1" in eke("export", "--format", "llama-swap").stderr
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_a_sweep_is_kept_and_its_printed_table_compares_as_equal(eke, packaged, tiny, tmp_path):
     swept = eke("sweep", tiny.path, "--engine", packaged.path, "-c", 128, "-ub", 64, "-r", 2)
     (tmp_path / "pasted").write_text(swept.stdout)

@@ -115,7 +115,7 @@ def test_another_model_of_the_same_shape_gets_nothing(serve, tiny, tmp_path):
     assert reused(serve(model=read_model(tmp_path / "tuned.gguf")).chat(talk)) == 0
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_a_change_of_adapters_is_another_cache(serve, tiny, tmp_path):
     writer, draw = gguf.GGUFWriter(tmp_path / "lora.gguf", "qwen3"), np.random.default_rng(0)
     writer.add_type("adapter")
@@ -139,7 +139,7 @@ def test_a_change_of_adapters_is_another_cache(serve, tiny, tmp_path):
     assert (reused(again) > 0.95, distance(adapted, likeliest(again)) < SAME) == (True, True)
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_neither_a_bad_request_nor_the_engines_sleep_costs_the_snapshot(serve):
     server = serve("--", "--sleep-idle-seconds", 1)
     server.chat(talk := conversation(1, 1000))
@@ -150,7 +150,7 @@ def test_neither_a_bad_request_nor_the_engines_sleep_costs_the_snapshot(serve):
     assert reused(server.chat(talk)) > 0.95
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_short_turns_write_nothing_until_a_stop(serve, eke, home):
     server, talk = serve(), conversation(1, 2500)
     reply = server.chat(talk)
@@ -174,7 +174,7 @@ def test_a_large_state_is_written_only_for_much_that_is_new():
     assert (thrift.restores(500, 4 << 30), thrift.restores(20_000, 4 << 30)) == (False, True)
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_the_cap_evicts_and_a_folder_that_takes_nothing_costs_only_the_cache(serve, twin, home):
     server = serve("--cache-size", "3M", model=twin("tiny-swa"))
     for seed in range(5):
@@ -186,7 +186,7 @@ def test_the_cap_evicts_and_a_folder_that_takes_nothing_costs_only_the_cache(ser
     assert_right(server, talk, server.chat(talk, **LIKELIEST))
 
 
-@pytest.mark.parametrize("unified", [[], pytest.param(["-kvu"], marks=pytest.mark.native)])
+@pytest.mark.parametrize("unified", [[], pytest.param(["-kvu"], marks=pytest.mark.slow)])
 def test_concurrent_clients_on_several_slots_get_their_own_answers(serve, engine, twin, unified):
     server = serve("-np", 2, *unified, engine=engine.path, model=twin("tiny-hybrid"))
 

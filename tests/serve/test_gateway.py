@@ -146,7 +146,7 @@ def test_the_page_follows_requests_and_crashes(serve):
     assert all(url.startswith(f"{server.url}/eke") for url in asked)
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_the_profile_is_used_under_the_users_flags_unless_it_is_stale(serve, build, tiny, machine):
     tuned = Settings(context=4096, ubatch=64, threads=1, attention="stock", kernels="stock")
     with History() as history:

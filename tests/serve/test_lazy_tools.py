@@ -96,7 +96,7 @@ def test_falling_back_refusals_and_a_client_that_leaves(serve, puppet):
     until(lambda: server.last()["outcome"] == "abandoned")
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_the_engines_own_grammar_and_parser_carry_a_call(serve, engine, sample):
     """Unscripted: the sample model is made to call a tool, and is told which."""
     template = "src/eke/model/twin_template.jinja"

@@ -29,7 +29,7 @@ def missed(server, messages, **more):
 
 
 @pytest.mark.parametrize(
-    "preset", ["tiny-dense", pytest.param("tiny-hybrid", marks=pytest.mark.native)]
+    "preset", ["tiny-dense", pytest.param("tiny-hybrid", marks=pytest.mark.slow)]
 )
 def test_what_a_client_changes(serve, engine, twin, preset, home):
     server, rules = serve(engine=engine.path, model=twin(preset)), text("rules", 200)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import time
 
 import openai
@@ -46,15 +47,22 @@ def test_every_route_says_the_same_at_any_pace(serve, engine):
     server = serve("--stream-interval", "final", "-np", 2, engine=engine.path)
     for route, body, text_of in ROUTES:
         said = []
-        for headers in (pace(0), pace("0,02"), {}):
+        for interval, headers in ((0, pace(0)), (0.02, pace("0,02")), (math.inf, {})):
+            started = time.monotonic()
             found, texts = documents(server.events(route, ASKED | body, **headers)), {}
+            seconds = time.monotonic() - started
             for lane, text in itertools.chain.from_iterable(map(text_of, found)):
                 texts.setdefault(lane, []).extend([text] if text else [])
             rest = [d for d in found if not any(text for _, text in text_of(d))]
             ends = sorted(str((d.get("type"), d.get("usage"), d.get("stop"))) for d in rest)
             said.append(({lane: "".join(parts) for lane, parts in texts.items()}, ends))
-            counts = {len(parts) for parts in texts.values()}
-            assert min(counts) > 30 if headers == pace(0) else headers or counts == {1}, route
+            counts = [len(parts) for parts in texts.values()]
+            if interval == 0:
+                assert min(counts) > 30, route
+            elif interval == math.inf:
+                assert set(counts) == {1}, route
+            else:  # one chunk for each interval, and one at either end
+                assert 1 <= min(counts) <= max(counts) <= 2 + seconds / interval, route
         assert said[0] == said[1] == said[2], route
 
     chances = ASKED | {"messages": [user(1)], "logprobs": True}
@@ -106,7 +114,7 @@ def test_reasoning_and_calls_are_paced_and_a_flooding_bot_is_not_blocked(serve, 
     assert (paced.retry_after, paced.shown, paced.edits > bot.EDITS) == (None, answer, True)
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_comments_hold_a_connection_through_a_long_prefill(serve, puppet):
     server = serve("--stream-interval", 1, engine=puppet)
     server.script({"content": "Hello.", "wait": 5})

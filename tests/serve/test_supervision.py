@@ -64,7 +64,7 @@ def test_a_request_is_retried_once_and_a_broken_stream_ends_with_an_error(serve,
     assert len(serve().status()["crashes"]) == 2
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_a_request_that_dies_twice_gets_an_error_and_the_next_one_works(serve):
     server = serve()
     with ThreadPoolExecutor() as pool:
@@ -142,7 +142,7 @@ def test_a_card_first_gets_less_to_hold_at_loading_and_less_context_later(tmp_pa
     assert stepdown.safer(fixed, now, loaded=True).context == 32768
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_restarts_back_off_and_requests_wait_through_them(serve, wrapped, tmp_path, home):
     server = serve(engine=wrapped(f"[ -e '{tmp_path}/broken' ] && exit 3"))
     (tmp_path / "broken").touch()

@@ -13,6 +13,8 @@ from eke.store import History
 from eke.tune import Choices, tune
 from tests.plan.real import rpc_servers
 
+pytestmark = pytest.mark.small_vocabulary
+
 TURN = Workload(128, 32, 4)
 NARROW = Settings(
     attention="stock", flash_attn="on", threads=2, ubatch=128, cache_k="f16", context=512
@@ -56,7 +58,7 @@ def test_another_model_is_no_quantisation(packaged, twin):
         tune(packaged, twin("tiny-dense"), choices=Choices(models=[twin("tiny-moe")]))
 
 
-@pytest.mark.native  # compiling the shaders takes half a minute
+@pytest.mark.slow  # compiling the shaders takes half a minute
 def test_a_vulkan_device_meets_the_cpu(packaged, tiny, monkeypatch):
     monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
     found = tune(

@@ -95,7 +95,7 @@ def test_the_970_gets_flash_attention_and_the_largest_weights(tmp_path):
     assert (found.regret, found.seconds <= 900) == (pytest.approx(1, abs=0.03), True)
 
 
-@pytest.mark.native  # listing its grid takes a minute
+@pytest.mark.slow  # listing its grid takes a minute
 def test_the_1060_gets_the_opposite(tmp_path):
     world = World(replace(MACHINES["GTX 1060"], unreported=0), tmp_path)
     winner = run(world, seed=0, budget=world.grid_seconds / 5).winner
