@@ -1,6 +1,9 @@
-"""Reads the text files that users write or paste."""
+"""Turns the files that users write, paste or save into text."""
 
+import codecs
+import itertools
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from eke.errors import BadInput
@@ -9,8 +12,8 @@ MAX_BYTES = 4 << 20
 
 
 def read_text(source: Path | str) -> str:
-    """A file, or standard input for `-`, in any usual encoding and with \\n for each line's end."""
-    from charset_normalizer import from_bytes
+    """Reads a file, or standard input for `-`, in any usual encoding. Each line ends with \\n."""
+    from bs4.dammit import UnicodeDammit
 
     try:
         with sys.stdin.buffer if str(source) == "-" else Path(source).expanduser().open("rb") as f:
@@ -19,11 +22,15 @@ def read_text(source: Path | str) -> str:
         raise BadInput(f"Cannot read {source} ({error.strerror}). Check the path.") from error
     if len(data) > MAX_BYTES:
         raise BadInput(f"{source} is over {MAX_BYTES >> 20} MiB, the limit. Give a smaller file.")
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        guess = from_bytes(data, cp_isolation=["utf_16", "utf_32", "cp1252"]).best()
-        text = "\0" if guess is None else str(guess)
-    if "\0" in text:
+    text = UnicodeDammit(data, user_encodings=["utf-8", "cp1252"]).unicode_markup
+    if text is None or "\0" in text:
         raise BadInput(f"{source} is not text that eke can read. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode_stream(first: bytes, rest: Iterator[bytes]) -> Iterator[str]:
+    """Decodes a file that is too large to read whole."""
+    from bs4.dammit import EncodingDetector
+
+    first, encoding = EncodingDetector.strip_byte_order_mark(first)
+    return codecs.iterdecode(itertools.chain([first], rest), encoding or "utf-8", "replace")

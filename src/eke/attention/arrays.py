@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eke.attention import switches
-from eke.attention.call import Array, Call
+from eke.attention.call import Array, AttentionCall
 
 
 def flash_attention(
@@ -46,7 +46,7 @@ def flash_attention(
 
     Raises ValueError for anything that the kernel does not handle.
     """
-    call = Call(
+    call = AttentionCall(
         *(q, k, v, mask),
         scale=scale,
         k_type=k_type,

@@ -38,7 +38,7 @@ class Job:
     bytes_read: int  # of K and V; hidden cells are not read
 
 
-class Call:
+class AttentionCall:
     """Takes the arguments of `flash_attention`, with a `split` named in `library.SPLITS`."""
 
     def __init__(
@@ -112,7 +112,7 @@ class Call:
             threads = min(os.cpu_count() or 1, library.MAX_THREADS)
         if (needed := self.workspace_bytes(threads)) > self._workspace.size:
             self._workspace = np.empty(needed, np.uint8)
-        options = library.Options(available.index(isa) if isa else 0, threads)
+        options = library.OptionsStruct(available.index(isa) if isa else 0, threads)
         options.workspace = _address(self._workspace)
         if jobs is not None:
             options.observer = library.Observer(
@@ -122,7 +122,7 @@ class Call:
         library.load().eke_fa_run(ctypes.byref(self.problem), ctypes.byref(options))
         return self.out
 
-    def _job(self, thread: int, job: library.Job, cells_read: int) -> Job:
+    def _job(self, thread: int, job: library.JobStruct, cells_read: int) -> Job:
         heads, tokens = range(job.head, job.head_end), range(job.token, job.token_end)
         read = len(heads) * cells_read * self._cell_bytes
         return Job(thread, job.seq, heads, tokens, range(job.cell, job.cell_end), read)
@@ -183,6 +183,6 @@ def _address(array: Array | None) -> int | None:
     return None if array is None else int(array.ctypes.data)
 
 
-def _view(array: Array | None, kind: str) -> library.Tensor:
+def _view(array: Array | None, kind: str) -> library.TensorStruct:
     sequence, head, row = (0, 0, 0) if array is None else (0, *array.strides)[-4:-1]
-    return library.Tensor(_address(array), library.TYPES[kind], row, head, sequence)
+    return library.TensorStruct(_address(array), library.TYPES[kind], row, head, sequence)

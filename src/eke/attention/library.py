@@ -23,7 +23,7 @@ ABSENT = (
 )
 
 
-class Tensor(ctypes.Structure):
+class TensorStruct(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_void_p),
         *((name, ctypes.c_int64) for name in ("type", "row_stride", "head_stride", "seq_stride")),
@@ -36,7 +36,7 @@ class Problem(ctypes.Structure):
             (name, ctypes.c_int64)
             for name in ("n_seq", "n_head", "n_head_kv", "n_token", "n_cell", "dk", "dv")
         ),
-        *((name, Tensor) for name in ("q", "k", "v", "mask", "out")),
+        *((name, TensorStruct) for name in ("q", "k", "v", "mask", "out")),
         *((name, ctypes.c_float) for name in ("scale", "soft_cap", "max_bias")),
         *((name, ctypes.c_void_p) for name in ("sinks", "row_list")),
         ("n_row", ctypes.c_int64),
@@ -44,7 +44,7 @@ class Problem(ctypes.Structure):
     )
 
 
-class Job(ctypes.Structure):
+class JobStruct(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_int64)
         for name in (
@@ -54,10 +54,10 @@ class Job(ctypes.Structure):
     )
 
 
-Observer = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.POINTER(Job), ctypes.c_int64)
+Observer = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.POINTER(JobStruct), ctypes.c_int64)
 
 
-class Options(ctypes.Structure):
+class OptionsStruct(ctypes.Structure):
     """It starts with the fields of an `eke_team`, and so serves as one."""
 
     _fields_ = (

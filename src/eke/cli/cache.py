@@ -13,7 +13,7 @@ app = typer.Typer(help="The conversations that eke serve keeps on disk.")
 @app.command("list")
 def list_(as_json: JsonOption = False) -> None:
     """List the snapshots, the last used first."""
-    from eke.engine.prompt_cache import cache_folder, listed
+    from eke.engine.snapshots.prompt_cache import cache_folder, listed
 
     found: list[dict[str, Any]] = [
         {
@@ -39,7 +39,7 @@ def list_(as_json: JsonOption = False) -> None:
 @app.command()
 def clear(as_json: JsonOption = False) -> None:
     """Remove every snapshot and hidden tool lookup. A running server also empties its slots."""
-    from eke.engine.prompt_cache import clear as remove
+    from eke.engine.snapshots.prompt_cache import clear as remove
     from eke.lazytools import HiddenTurns
 
     removed = remove()

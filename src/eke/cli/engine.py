@@ -5,14 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from eke.cli.display import LiveProgress, print_json
-from eke.cli.options import (
-    HEAD_SPLIT_HELP,
-    WEIGHT_COPY_HELP,
-    EngineOption,
-    HeadSplit,
-    JsonOption,
-    switch,
-)
+from eke.cli.options import EngineOption, JsonOption, with_settings
 from eke.errors import BadInput, EkeError, EngineError
 from eke.hardware import Machine, detect_machine
 from eke.progress import Progress
@@ -29,7 +22,7 @@ app = typer.Typer(help="List, install and build llama.cpp, and lend it eke's ker
 def list_(engine: EngineOption = None, as_json: JsonOption = False) -> None:
     """Show the engines that eke can see, and which of eke's kernels each may use."""
     from eke.engine import list_engines
-    from eke.engine.find import programs_in
+    from eke.engine.binary.find import programs_in
 
     folders = list(dict.fromkeys([*([programs_in(engine)] if engine else []), *list_engines()]))
     machine = detect_machine()
@@ -48,8 +41,8 @@ def install(
 ) -> None:
     """Install conda-forge's llama.cpp for this machine."""
     from eke.engine import list_engines
-    from eke.engine.find import programs_in
-    from eke.engine.install import install_engine
+    from eke.engine.binary.find import programs_in
+    from eke.engine.binary.install import install_engine
 
     machine = detect_machine()
     with LiveProgress() as progress:
@@ -143,27 +136,22 @@ def _only_build_passes_words_on(invocation: typer.Context) -> None:
 
 
 @app.command(short_help="Show how other tools can use eke's kernels.")
-def env(
-    engine: EngineOption = None,
-    as_json: JsonOption = False,
-    head_split: Annotated[HeadSplit, typer.Option("--fa-head-split", help=HEAD_SPLIT_HELP)] = None,
-    weight_copy_mib: Annotated[int | None, typer.Option(help=WEIGHT_COPY_HELP)] = None,
-) -> None:
+@with_settings("fa_head_split", "weight_copy_mib")
+def env(settings: Settings, engine: EngineOption = None, as_json: JsonOption = False) -> None:
     """Print the environment and arguments that make an engine's own tools use eke's kernels."""
     from eke.engine import Command, admit, kernel_switch, open_engine
-    from eke.engine.choice import refused_ops, using_stock
-    from eke.engine.op_admission import usable_ops
+    from eke.engine.kernels.op_admission import usable_ops
+    from eke.engine.kernels.selection import refused_ops, using_stock
 
-    asked = Settings(fa_head_split=switch(head_split), weight_copy_mib=weight_copy_mib)
     with LiveProgress() as progress:
         found = open_engine(engine, progress=progress)
         admission, ops = admit(found, progress), usable_ops(found, progress)
         if not admission.usable and not ops:
             raise EkeError(f"{found.path} must keep stock attention: {admission.reason}.")
-        stock = [] if admission.usable else [using_stock(admission.reason, asked)]
+        stock = [] if admission.usable else [using_stock(admission.reason, settings)]
         for finding in (*stock, *refused_ops(found)):
             progress.found(finding)
-    chosen = replace(asked, kernels="eke", kernel_ops=ops, attention="stock" if stock else "eke")
+    chosen = replace(settings, kernels="eke", kernel_ops=ops, attention="stock" if stock else "eke")
     variables, args = kernel_switch(found, chosen)
     # "1" and not "on": older llama-bench silently takes any word for 0.
     variables, args = found.env | variables, ["-fa", "1", *args]

@@ -25,7 +25,7 @@ def export(
 ) -> None:
     """Print a tuning run's winner, by default the last, for a shell, llama-swap or llama-server."""
     from eke.engine import Command
-    from eke.engine.export import export as spell
+    from eke.engine.args.export import export as spell
     from eke.hardware import detect_machine
     from eke.store import History
     from eke.store.staleness import changes_since

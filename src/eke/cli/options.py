@@ -3,12 +3,13 @@
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from eke.settings import ON_OFF, Settings
+from eke.settings import ON_OFF, TABLE, Settings
 
 ModelArgument = Annotated[
     str | None,
@@ -50,75 +51,31 @@ RunArgument = Annotated[
 PlotOption = Annotated[
     Path | None, typer.Option("--plot", metavar="FILE", help="Also draw a .png or .svg chart.")
 ]
-HeadSplit = Literal["on", "off", "1", "0"] | None
-HEAD_SPLIT_HELP = (
-    "Whether the threads of eke's kernel share out the KV heads in prefill. "
-    "Default: $EKE_FA_HEAD_SPLIT, else on."
-)
-WEIGHT_COPY_HELP = (
-    "RAM for the kernels' faster copies of dense weights, in MiB. "
-    "Default: what the plan has room for, or without a plan an eighth of the RAM."
-)
-
-# A field of Settings: its type, its help and its flags.
-_SETTINGS: dict[str, tuple[Any, ...]] = {
-    "kernels": (Literal["eke", "stock"] | None, "Whose kernels run on the CPU.", "--kernels"),
-    "attention": (Literal["eke", "stock"] | None, "The same, for attention alone.", "--attention"),
-    "weight_copy_mib": (int | None, WEIGHT_COPY_HELP, "--weight-copy-mib"),
-    "fa_head_split": (HeadSplit, HEAD_SPLIT_HELP, "--fa-head-split"),
-    "context": (int | None, "Context size, in tokens.", "-c", "--ctx-size"),
-    "batch": (int | None, "Logical batch size.", "-b", "--batch-size"),
-    "ubatch": (int | None, "Physical batch size.", "-ub", "--ubatch-size"),
-    "threads": (int | None, "Threads for decode.", "-t", "--threads"),
-    "threads_batch": (int | None, "Threads for prefill.", "-tb", "--threads-batch"),
-    "gpu_layers": (int | None, "Layers on the GPU.", "-ngl", "--gpu-layers", "--n-gpu-layers"),
-    "slots": (int, "Server slots.", "-np", "--parallel"),
-    "flash_attn": (Literal["on", "off"] | None, "Flash attention.", "-fa", "--flash-attn"),
-    "cache_k": (str | None, "Type of the K cache.", "-ctk", "--cache-type-k"),
-    "cache_v": (str | None, "Type of the V cache.", "-ctv", "--cache-type-v"),
-    "tensor_split": (str | None, "Each GPU's share, as in 3,1.", "-ts", "--tensor-split"),
-    "split_mode": (str | None, "How to split over GPUs.", "-sm", "--split-mode"),
-    "n_cpu_moe": (int | None, "Layers whose experts stay in RAM.", "-ncmoe", "--n-cpu-moe"),
-    "moe_cache_mib": (int | None, "GPU cache for experts in RAM, in MiB.", "--moe-cache-mib"),
-    "cache_ram": (int | None, "Limit of the prompt cache, in MiB.", "-cram", "--cache-ram"),
-    "checkpoints": (int | None, "Context checkpoints for each slot.", "--ctx-checkpoints"),
-    "kv_unified": (bool, "One cache for all slots.", "-kvu", "--kv-unified"),
-    "swa_full": (bool, "A full-size cache for windowed layers.", "--swa-full"),
-    "rpc": (str | None, "RPC servers, as host:port,host:port.", "--rpc"),
-}
 
 
-def switch(word: str | None) -> bool | None:
-    return None if word is None else ON_OFF[word]
+def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Replaces a command's `settings` parameter by an option for each named setting, or for all,
+    and by the arguments after `--`."""
+    rows = {name: row for name, row in TABLE.items() if row.help and name in (names or TABLE)}
+    kinds: dict[str, Any] = {field.name: field.type for field in fields(Settings)}
+    kinds["fa_head_split"] = Literal["on", "off", "1", "0"] | None
+    keyword = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
 
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def wrapper(invocation: typer.Context, **given: Any) -> None:
+            chosen = {name: given.pop(name) for name in rows}
+            chosen["fa_head_split"] = ON_OFF.get(chosen.get("fa_head_split", ""))
+            command(settings=Settings(**chosen, extra=invocation.obj or ()), **given)
 
-def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces a command's `settings` parameter by llama.cpp's flags and the words after `--`."""
+        own = inspect.signature(command).parameters.values()
+        parameters = [keyword("invocation", annotation=typer.Context)]
+        parameters += [p.replace(kind=p.KEYWORD_ONLY) for p in own if p.name != "settings"]
+        for name, row in rows.items():
+            option = Annotated[kinds[name], typer.Option(*row.flags, help=row.help)]  # type: ignore[valid-type]
+            parameters.append(keyword(name, annotation=option, default=getattr(Settings, name)))
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
+        return wrapper
 
-    @functools.wraps(command)
-    def wrapper(invocation: typer.Context, **given: Any) -> None:
-        chosen = {name: given.pop(name) for name in _SETTINGS}
-        chosen["fa_head_split"] = switch(chosen["fa_head_split"])
-        command(settings=Settings(**chosen, extra=invocation.obj or ()), **given)
-
-    def parameter(
-        name: str, kind: Any, default: Any = inspect.Parameter.empty
-    ) -> inspect.Parameter:
-        return inspect.Parameter(
-            name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind
-        )
-
-    own = inspect.signature(command).parameters.values()
-    parameters = [
-        parameter("invocation", typer.Context),
-        *(parameter(p.name, p.annotation, p.default) for p in own if p.name != "settings"),
-        *(
-            parameter(
-                name, Annotated[kind, typer.Option(*flags, help=text)], getattr(Settings, name)
-            )
-            for name, (kind, text, *flags) in _SETTINGS.items()
-        ),
-    ]
-    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
-    return wrapper
+    return decorate

@@ -6,7 +6,7 @@ from eke.cli.display import aligned
 from eke.hardware.sizes import GIB
 
 if TYPE_CHECKING:
-    from eke.plan.pipeline import PipelinePlan
+    from eke.plan.pipeline.stages import PipelinePlan
 
 
 def pipeline(made: "PipelinePlan") -> str:

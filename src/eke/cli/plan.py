@@ -14,7 +14,7 @@ from eke.settings import Settings
 
 if TYPE_CHECKING:
     from eke.engine import Engine
-    from eke.plan.rig import Rig
+    from eke.plan.devices.device import Rig
 
 Models = Annotated[
     list[str] | None,
@@ -58,7 +58,7 @@ Verify = Annotated[
 ]
 
 
-@with_settings
+@with_settings()
 def plan(
     settings: Settings,
     models: Models = None,
@@ -96,7 +96,7 @@ def plan(
 
     with LiveProgress() as progress:
         opened = None if pipeline or (remote and not verify) else open_model(model, progress)
-        here = cards is None or bool(settings.rpc) or "--rpc" in settings.extra
+        here = cards is None or bool(settings.rpc)
         machine = detect_machine() if here else None
         rig = survey(
             None if pipeline else _engine(engine, machine, verify, progress),
@@ -110,7 +110,7 @@ def plan(
         if pipeline:
             yes, document, text = _pipeline(models or [], rig)
         elif opened is None:
-            from eke.plan.compare import compare
+            from eke.plan.quantisations import compare
 
             comparison = compare(str(model), settings, rig, progress)
             yes, document = comparison.best is not None, comparison.document()
@@ -133,8 +133,8 @@ def plan(
 
 def _pipeline(files: Sequence[str], rig: "Rig") -> tuple[bool, dict[str, Any], str]:
     from eke.cli.pipeline_report import pipeline
-    from eke.plan.components import read_components
-    from eke.plan.pipeline import plan_pipeline
+    from eke.plan.pipeline.components import read_components
+    from eke.plan.pipeline.stages import plan_pipeline
 
     made = plan_pipeline(read_components([Path(file) for file in files]), rig)
     return made.fits, made.document(), pipeline(made)
@@ -163,7 +163,7 @@ def _engine(
 
     Without `machine` the plan is for another one, which this one's default engine says nothing of.
     """
-    from eke.engine.find import list_engines, open_engine
+    from eke.engine.binary.find import list_engines, open_engine
 
     if path is None and not install and not (machine and list_engines()):
         return None

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from eke.cli.display import aligned
 from eke.hardware.sizes import MIB, show_size
 from eke.plan import Plan
-from eke.plan.usage import Usage
+from eke.plan.memory.usage import Usage
 
 if TYPE_CHECKING:
-    from eke.plan.compare import Comparison
+    from eke.plan.quantisations import QuantComparison
     from eke.plan.verify import Verification
 
 _BAR = 50
@@ -29,9 +29,9 @@ def _command(made: Plan) -> str:
 def _sections(made: Plan) -> Iterator[str]:
     verdict = "fits" if made.fits else "does not fit"
     largest = f"The largest stable context is {made.max_context:,}."
-    label = "Estimated" if made.job.anatomy.known else "A conservative estimate"
+    label = "Estimated" if made.inputs.anatomy.known else "A conservative estimate"
     yield (
-        f"{made.job.model.path.name} {verdict} with a context of {made.settings.context:,}. "
+        f"{made.inputs.model.path.name} {verdict} with a context of {made.settings.context:,}. "
         f"{largest if made.max_context else 'No context fits.'}\n"
         f"{label} from its header, for {_machine(made)}."
     )
@@ -50,7 +50,7 @@ def _sections(made: Plan) -> Iterator[str]:
 
 
 def _machine(made: Plan) -> str:
-    machine = made.job.rig.machine
+    machine = made.inputs.rig.machine
     if machine is None:
         return "the machine described, with nothing else running"
     return f"this machine ({', '.join([f'{machine.cores} cores', *machine.instructions])})"
@@ -125,7 +125,7 @@ def _remarks(made: Plan) -> Iterator[str]:
             f"{show_size(ceiling.active_bytes)} of active weights{assumed}. "
             "Real speed is lower; eke tune measures it."
         )
-    elif made.job.model.tensors:
+    elif made.inputs.model.tensors:
         yield "There is no decode ceiling, since a device's bandwidth is not known."
 
 
@@ -138,7 +138,7 @@ def _saving(size: int | None, held: int) -> str:
     return f"saves almost nothing ({amount})" if size < held // 50 else f"saves {amount}"
 
 
-def comparison(compared: "Comparison") -> str:
+def comparison(compared: "QuantComparison") -> str:
     best, skipped = compared.best, [f"Left out: {why}" for why in compared.left_out.values()]
     if len(compared.candidates) == 1:
         return "\n".join([*skipped, plan(compared.shown)])
@@ -155,7 +155,7 @@ def comparison(compared: "Comparison") -> str:
 
 
 def _where(made: Plan) -> str:
-    layers, total = made.job.all_layers - len(made.usages[-1].layers), made.job.all_layers
+    layers, total = made.inputs.all_layers - len(made.usages[-1].layers), made.inputs.all_layers
     if not layers:
         return "CPU"
     place = "GPU" if layers == total else f"GPU for {layers} of {total} layers"

@@ -10,7 +10,7 @@ from eke.settings import Settings
 _LEAST_SHOWN = 0.005
 
 
-@with_settings
+@with_settings()
 def profile(
     settings: Settings,
     model: ModelArgument = None,

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from eke.serve import Service
 
 
-@with_settings
+@with_settings()
 def serve(
     settings: Settings,
     model: ModelArgument = None,

@@ -28,7 +28,7 @@ _INTERVALS = {"S_PP": "speed_pp_interval", "S_TG": "speed_tg_interval"}
 Format = Literal["table", "markdown", "csv", "json"]
 
 
-@with_settings
+@with_settings()
 def sweep(
     settings: Settings,
     model: ModelArgument = None,

@@ -9,7 +9,7 @@ from eke.cli.options import EngineOption, JsonOption, ModelArgument
 from eke.errors import BadInput
 
 if TYPE_CHECKING:
-    from eke.prompting.templates import Run, TemplateReport
+    from eke.prompting.templates import Replay, TemplateReport
 
 
 def template(
@@ -62,7 +62,7 @@ def template(
         print(f"\n  {Command((*serve, '--', *given, *words), {}).shell()}")
 
 
-def _figures(runs: "tuple[Run, ...]") -> dict[str, Any]:
+def _figures(runs: "tuple[Replay, ...]") -> dict[str, Any]:
     each = [asdict(run) | {"hit_rate": run.hit_rate} for run in runs]
     return {"hit_rate": runs[-1].hit_rate, "conversations": each}
 

@@ -75,7 +75,7 @@ Resume = Annotated[
 ]
 
 
-@with_settings
+@with_settings()
 def tune(
     settings: Settings,
     models: Models = None,
@@ -112,7 +112,7 @@ def tune(
     far.
     """
     from eke.engine import open_engine
-    from eke.engine.install import variants_of
+    from eke.engine.binary.install import variants_of
     from eke.hardware import detect_machine
     from eke.hardware.sizes import MIB, parse_size
     from eke.measure.cases import read_checks, read_prompts

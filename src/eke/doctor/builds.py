@@ -4,17 +4,17 @@ from collections.abc import Iterator
 
 from eke.doctor.common import BUILD, unchecked
 from eke.engine import Engine
-from eke.engine.admission import Admission
-from eke.engine.cuda import TURING
-from eke.engine.nccl import Nccl
-from eke.engine.traits import Traits
+from eke.engine.binary.build_info import BuildInfo
+from eke.engine.binary.cuda import TURING
+from eke.engine.binary.nccl import Nccl
+from eke.engine.kernels.admission import Admission
 from eke.findings import Finding, Severity
 from eke.hardware import Gpu, Machine
 
 _IDLE = "The card stays idle, or the engine dies on first using it."
 
 
-def check_build(engine: Engine, traits: Traits, machine: Machine) -> Iterator[Finding]:
+def check_build(engine: Engine, traits: BuildInfo, machine: Machine) -> Iterator[Finding]:
     yield from engine.findings(machine)
     if not engine.support.features:
         yield unchecked(
@@ -34,7 +34,7 @@ def check_build(engine: Engine, traits: Traits, machine: Machine) -> Iterator[Fi
         yield unchecked("gpu-not-in-build", "this llama.cpp does not list its CUDA architectures")
 
 
-def _unsuited(traits: Traits, gpu: Gpu) -> Finding | None:
+def _unsuited(traits: BuildInfo, gpu: Gpu) -> Finding | None:
     oldest = min(traits.architectures, default=TURING if (traits.cuda_major or 0) > 12 else None)
     if oldest and gpu.compute < oldest:
         evidence = "This llama.cpp has code from compute {}.{} up, and the {} is {}.{}."
@@ -49,7 +49,7 @@ def _unsuited(traits: Traits, gpu: Gpu) -> Finding | None:
     return None
 
 
-def check_attention(traits: Traits, admission: Admission, on_gpu: bool) -> Iterator[Finding]:
+def check_attention(traits: BuildInfo, admission: Admission, on_gpu: bool) -> Iterator[Finding]:
     if admission.usable:
         yield Finding(
             "kernel-admitted", "info", f"eke's attention runs here: {admission.reason}.", ""
@@ -75,7 +75,7 @@ def check_attention(traits: Traits, admission: Admission, on_gpu: bool) -> Itera
         yield Finding("slow-cache-types", "info", evidence, advice, cost if traits.has_cuda else "")
 
 
-def check_nccl(traits: Traits, machine: Machine, found: Nccl | None) -> Iterator[Finding]:
+def check_nccl(traits: BuildInfo, machine: Machine, found: Nccl | None) -> Iterator[Finding]:
     """`found` is the one that the engine would load."""
     if not traits.has_cuda or machine.system != "Linux" or not (traits.nccl or machine.gpus[1:]):
         return

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from eke.doctor.common import unchecked
-from eke.engine.cuda import TURING
-from eke.engine.running import PROGRAM
+from eke.engine.binary.cuda import TURING
+from eke.engine.process.running import PROGRAM
 from eke.findings import Finding
 from eke.hardware import Gpu
 from eke.hardware.abilities import abilities

@@ -5,7 +5,7 @@ import tomllib
 from dataclasses import replace
 from pathlib import Path
 
-from eke.engine.diagnosis import findings_of, scan_log
+from eke.engine.logs.diagnosis import findings_of, scan_log
 from eke.findings import Finding
 from eke.logrules import read_rules
 from eke.logrules.blocks import read_blocks

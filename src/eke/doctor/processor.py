@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from eke.doctor.common import unchecked
-from eke.engine.running import Running
+from eke.engine.process.running import Running
 from eke.findings import Finding
 from eke.hardware import Machine
 from eke.hardware.telemetry import State

@@ -10,10 +10,11 @@ import psutil
 
 from eke.doctor import builds, cards, memory, processor
 from eke.doctor.common import BUILD, gravest_first, present_engine, unchecked
-from eke.engine import Engine, admit, nccl
-from eke.engine.choice import refused_ops
-from eke.engine.running import Running, running_engines
-from eke.engine.traits import traits_of
+from eke.engine import Engine, admit
+from eke.engine.binary import nccl
+from eke.engine.binary.build_info import read_build_info
+from eke.engine.kernels.selection import refused_ops
+from eke.engine.process.running import Running, running_engines
 from eke.errors import EngineError
 from eke.findings import Finding
 from eke.hardware import Machine, detect_machine
@@ -62,7 +63,10 @@ def check_machine(
 
 
 def _engine(engine: Engine, machine: Machine, progress: Progress) -> Iterator[Finding]:
-    traits, devices = traits_of(engine), ", ".join(["the CPU", *(g.name for g in engine.gpus)])
+    traits, devices = (
+        read_build_info(engine),
+        ", ".join(["the CPU", *(g.name for g in engine.gpus)]),
+    )
     yield Finding("engine", "info", f"The engine is {engine.path}, and runs on {devices}.", "")
     yield from builds.check_build(engine, traits, machine)
     admission = admit(engine, progress)

@@ -3,22 +3,22 @@
 from typing import TYPE_CHECKING
 
 from eke import lazy
-from eke.engine.find import list_engines, open_engine
-from eke.engine.flags import Command, server_command
-from eke.engine.kernel import kernel_switch
-from eke.engine.probe import Engine
+from eke.engine.args.command import Command, server_command
+from eke.engine.args.kernel_switch import kernel_switch
+from eke.engine.binary.find import list_engines, open_engine
+from eke.engine.binary.probe import Engine
 
 if TYPE_CHECKING:
-    from eke.engine.admission import Admission, admit
-    from eke.engine.op_admission import admit_kernels
-    from eke.engine.server import Server
+    from eke.engine.client.server import Server
+    from eke.engine.kernels.admission import Admission, admit
+    from eke.engine.kernels.op_admission import admit_kernels
 else:
     __getattr__ = lazy.exports(
         __name__,
-        Admission="admission",
-        admit="admission",
-        admit_kernels="op_admission",
-        Server="server",
+        Admission="kernels.admission",
+        admit="kernels.admission",
+        admit_kernels="kernels.op_admission",
+        Server="client.server",
     )
 
 __all__ = [

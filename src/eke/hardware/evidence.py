@@ -18,20 +18,22 @@ def _output(argv: list[str]) -> str:
     return output(argv, seconds=3)
 
 
-class Witness:
+class SystemLog:
     """Make it when the process starts."""
 
-    def __init__(self, pid: int, program: str, folders: Iterable[Path] | None = None) -> None:
-        self.pid, self.program, self._since = pid, program, time.monotonic()
+    def __init__(self, program: str, folders: Iterable[Path] | None = None) -> None:
+        self.program, self._since = program, time.monotonic()
         self._folders = list(groups() if folders is None else folders)
         self._kills = self._oom_kills()
 
-    def evidence(self) -> list[str]:
+    def evidence(self, pid: int) -> list[str]:
         """Lines, each after the name of its source."""
         system = platform.system()
         if system == "Windows":
             return self._event_log()
-        return self._crash_reports() if system == "Darwin" else self._cgroup() + self._kernel_log()
+        return (
+            self._crash_reports() if system == "Darwin" else self._cgroup() + self._kernel_log(pid)
+        )
 
     def _oom_kills(self) -> dict[Path, int]:
         counts = {}
@@ -48,9 +50,9 @@ class Witness:
             if count > self._kills.get(path, 0)
         ]
 
-    def _kernel_log(self) -> list[str]:
+    def _kernel_log(self, pid: int) -> list[str]:
         journal = ["journalctl", "-kq", "-n", "2000", "-o", "short-monotonic", "--no-pager"]
-        about_it = rf"(process |pid=|\[){self.pid}\b|{_GPU_FAULTS}"
+        about_it = rf"(process |pid=|\[){pid}\b|{_GPU_FAULTS}"
         lines = re.findall(r"^\[ *(\d+)\.\d+\] (.*)", _output(["dmesg"]) or _output(journal), re.M)
         recent = (text for seconds, text in lines if int(seconds) >= self._since - 2)
         return [f"kernel: {text}" for text in recent if re.search(about_it, text)][-_MOST_LINES:]

@@ -12,7 +12,7 @@ from typing import Any, Self
 import psutil
 
 from eke.hardware.gpu import nvml_cards
-from eke.hardware.peak import family, resident_bytes
+from eke.hardware.processes import activity, resident_bytes
 
 INTERVAL = 0.5  # seconds
 # NVML's reasons for a lowered clock. Its power cap is left out: a busy card normally meets that.
@@ -143,9 +143,7 @@ class Watch:
         times = psutil.cpu_times()._asdict()
         idle = times["idle"] + times.get("iowait", 0)
         busy = sum(times.get(kind, 0) for kind in ("user", "nice", "system", "steal"))
-        ours = sum(psutil.Process().cpu_times()[:2])
-        with contextlib.suppress(psutil.Error):
-            ours += sum(sum(member.cpu_times()[:2]) for member in family(self.pid))
+        ours = sum(psutil.Process().cpu_times()[:2]) + activity(self.pid)[0]
         return idle + busy, busy - ours
 
     def _throttlings(self) -> int:

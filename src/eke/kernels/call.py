@@ -65,7 +65,7 @@ class Call:
         if not 1 <= threads <= library.MAX_THREADS:
             raise ValueError(f"threads must be from 1 to {library.MAX_THREADS}, not {threads}")
         kernels, call = library.load(), ctypes.byref(self.struct)
-        team = library.Options(library.instruction_sets().index(isa) if isa else 0, threads)
+        team = library.OptionsStruct(library.instruction_sets().index(isa) if isa else 0, threads)
         if reason := kernels.eke_decline_reason(self.op, team.isa, call):
             raise ValueError(f"the op does not handle {reason.decode()}")
         scratch = np.empty(kernels.eke_scratch_bytes(self.op, call, ctypes.byref(team)), np.uint8)

@@ -4,7 +4,7 @@ import hashlib
 
 from eke.chats import Document, calls_of, decoded, function_of, text_of, tool_call, tool_result
 from eke.lazytools.catalogue import Catalogue
-from eke.lazytools.hidden import HiddenTurns, Record
+from eke.lazytools.hidden import HiddenTurn, HiddenTurns
 from eke.lazytools.ranking import rank
 from eke.lazytools.validation import faults
 
@@ -65,7 +65,7 @@ class Exchange:
             own = [tool_call(call["id"], str(n), a) for call, (n, a), is_real in made if is_real]
             named = {call["function"]["name"] for call in calls}
             changed = self._hidden or named - self._catalogue.functions.keys()
-            record = Record(self._hidden, reply, answers, self._said["content"])
+            record = HiddenTurn(self._hidden, reply, answers, self._said["content"])
             return self._deliver(own, record if changed else None)
         self._go_on(reply, answers, failed=any(objections))
         return None
@@ -83,7 +83,7 @@ class Exchange:
         pairs = zip(calls_of(reply), texts, strict=True)
         self._hidden += [reply, *(tool_result(call["id"], text) for call, text in pairs)]
 
-    def _deliver(self, calls: list[Document], record: Record | None) -> Document:
+    def _deliver(self, calls: list[Document], record: HiddenTurn | None) -> Document:
         message: Document = {"role": "assistant", "content": self._said["content"]}
         message |= {key: text for key, text in self._said.items() if text}
         message |= {"tool_calls": calls} if calls else {}

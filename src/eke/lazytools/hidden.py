@@ -24,7 +24,7 @@ _TRIM_EVERY = 500  # records
 
 
 @dataclass(frozen=True)
-class Record:
+class HiddenTurn:
     before: list[Document]  # the lookups and refused calls, with their answers
     reply: Document  # as the model wrote it
     answers: list[str | None]  # for each of its calls; None where the client gives the result
@@ -39,7 +39,7 @@ class HiddenTurns:
         self.folder.chmod(0o700)
         self._written = 0
 
-    def keep(self, messages: list[Document], record: Record | None) -> None:
+    def keep(self, messages: list[Document], record: HiddenTurn | None) -> None:
         """`messages` end with the reply as its client gets it. None says that nothing is hidden."""
         with contextlib.suppress(OSError, EkeError):
             for path in self._paths(_chain(messages)[-1], messages[-1])[: 2 if record else 1]:
@@ -76,13 +76,13 @@ class HiddenTurns:
         exact = _digest(calls[0].get("id"), _calls(reply)) if calls else _digest(exact)
         return [self.folder / f"{key}.json" for key in (exact, loose)]
 
-    def _find(self, link: tuple[str, str], reply: Document) -> Record | None:
+    def _find(self, link: tuple[str, str], reply: Document) -> HiddenTurn | None:
         for path in self._paths(link, reply):
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
                 if (stored := json.loads(path.read_bytes())).pop("version") == VERSION:
                     if not stored:
                         return None
-                    record = Record(**stored)
+                    record = HiddenTurn(**stored)
                     fits = record.answers.count(None) == len(calls_of(reply))
                     if fits and len(record.answers) == len(calls_of(record.reply)):
                         os.utime(path)
@@ -96,13 +96,13 @@ class HiddenTurns:
                 path.unlink(missing_ok=True)
 
 
-def _as_it_is(message: Document, catalogue: Catalogue) -> Record:
+def _as_it_is(message: Document, catalogue: Catalogue) -> HiddenTurn:
     calls = [catalogue.wrapped(call) for call in calls_of(message)]
     reply = message | {"tool_calls": calls} if calls else message
-    return Record([], reply, [None] * len(calls), text_of(message))
+    return HiddenTurn([], reply, [None] * len(calls), text_of(message))
 
 
-def _restored(record: Record, seen: Document, results: list[Document]) -> list[Document]:
+def _restored(record: HiddenTurn, seen: Document, results: list[Document]) -> list[Document]:
     """Results go in the order of the calls, since few templates show their ids."""
     before, reply = record.before, record.reply
     if text_of(seen).strip() != record.shown.strip():  # the client has edited it

@@ -14,14 +14,9 @@ from pathlib import Path
 from typing import IO
 
 from eke.errors import BadInput, first_line
+from eke.texts import decode_stream
 
 BLOCK = 1 << 20
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _COLOURS = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 _SPELLED_ESCAPES = (b"\\u001b[", b"#033[", b"\\x1b[", b"^[[")  # by Docker, rsyslog and others
 _NO_LOGS = {b"GGUF": "a model; give it with --model", b"PK\3\4": "a zip archive; unpack it"}
@@ -70,14 +65,7 @@ def _utf8(file: IO[bytes], name: str) -> Iterator[bytes]:
     for start, what in _NO_LOGS.items():
         if data.startswith(start):
             raise BadInput(f"{name} is not a log. It is {what}.")
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
-    even, odd = (data[start:200:2].count(0) for start in (0, 1))
-    if not encoding and abs(even - odd) > len(data[:200]) // 4:
-        encoding = "utf-16-le" if odd > even else "utf-16-be"
-    decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding else None
-    while data:
-        yield decoder.decode(data).encode() if decoder else data
-        data = file.read(BLOCK)
+    return map(str.encode, decode_stream(data, iter(lambda: file.read(BLOCK), b"")))
 
 
 def _whole_lines(pieces: Iterator[bytes]) -> Iterator[bytes]:

@@ -35,7 +35,7 @@ class Pattern:
 
 
 @dataclass(frozen=True)
-class Case:
+class Variant:
     """Wording for when the matched lines also match `when`."""
 
     when: re.Pattern[str]
@@ -52,7 +52,7 @@ class Rule:
     cause: str = ""
     cost: str = ""
     advice: str = ""
-    cases: tuple[Case, ...] = ()
+    cases: tuple[Variant, ...] = ()
     only_with: tuple[str, ...] = ()  # words, one of which its patterns need; it saves time
     explains: tuple[str, ...] = ()  # ids that mean nothing more when they are near this
     mends: tuple[str, ...] = ()  # likewise, but only just before it
@@ -74,7 +74,7 @@ def _rule(entry: dict[str, Any]) -> Rule:
         texts += [rf"{_EXIT}(?:{128 + number}|(?<=-){number})\b", rf"signal[ :=]+{number}\b"]
     for code in entry.pop("windows", ()):
         texts += [f"{code:x}", f"{code}", f"{code - (1 << 32)}"]
-    cases = [Case(re.compile(c.pop("when"), re.IGNORECASE), **c) for c in entry.pop("case", ())]
+    cases = [Variant(re.compile(c.pop("when"), re.IGNORECASE), **c) for c in entry.pop("case", ())]
     lists = {key: tuple(entry.pop(key, ())) for key in ("only_with", "explains", "mends")}
     more: dict[str, Any] = {"id": None, "cases": tuple(cases)} | lists | entry
     return Rule(patterns=tuple(map(Pattern.of, texts)), **more)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from eke.engine.server import Refused, Server
+from eke.engine.client.server import Refused, Server
 from eke.errors import EngineError
-from eke.measure.cases import Call, Case
+from eke.measure.cases import Case, ExpectedCall
 
 POSITIONS = 64
 _TOP = 20  # tokens of the reference that are compared one by one; the rest count as one
@@ -79,7 +79,7 @@ def first_failure(server: Server, cases: Sequence[Case], limit: Limit) -> str | 
     return None
 
 
-def _converse(server: Server, case: Case, limit: Limit) -> tuple[str, list[Call]]:
+def _converse(server: Server, case: Case, limit: Limit) -> tuple[str, list[ExpectedCall]]:
     """All that the model says, and the expected calls that it has not made when it stops."""
     request: dict[str, Any] = case.request() | {
         "temperature": 0,
@@ -102,7 +102,7 @@ def _converse(server: Server, case: Case, limit: Limit) -> tuple[str, list[Call]
     return "\n".join(said), awaited
 
 
-def _is(call: dict[str, Any], expected: Call) -> bool:
+def _is(call: dict[str, Any], expected: ExpectedCall) -> bool:
     try:
         given = json.loads(call["function"]["arguments"] or "{}")
         alike = all(given[key] == value for key, value in expected.arguments.items())
@@ -111,7 +111,7 @@ def _is(call: dict[str, Any], expected: Call) -> bool:
     return alike and bool(call["function"]["name"] == expected.name)
 
 
-def _fault(case: Case, said: str, awaited: list[Call]) -> str | None:
+def _fault(case: Case, said: str, awaited: list[ExpectedCall]) -> str | None:
     if awaited:
         arguments = f" with {json.dumps(awaited[0].arguments)}" if awaited[0].arguments else ""
         return f"it never called {awaited[0].name}{arguments}"

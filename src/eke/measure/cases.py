@@ -19,7 +19,7 @@ class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
 
-class Call(_Strict):
+class ExpectedCall(_Strict):
     name: str
     arguments: dict[str, Any] = {}  # the call may have others too
     result: Any = "ok"  # what the tool is said to answer
@@ -32,7 +32,7 @@ class Case(_Strict):
     tools: list[dict[str, Any]] = []
     expect: list[str] = []  # patterns that the reply must have
     reject: list[str] = []
-    tool_calls: list[Call] = []  # in this order
+    tool_calls: list[ExpectedCall] = []  # in this order
     max_tokens: int = Field(512, ge=1, le=1 << 16)
 
     @field_validator("expect", "reject", mode="before")

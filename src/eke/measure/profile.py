@@ -1,12 +1,14 @@
 """Where a turn's time goes, as eke's library times each node inside llama-server."""
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from eke.engine import Engine, Server, kernel_switch, logs
-from eke.engine.choice import choose_kernels
-from eke.engine.flags import check_supported
-from eke.engine.passed import absorb
-from eke.engine.server import TIME_LIMIT
+from eke import compat
+from eke.engine import Engine, Server, kernel_switch
+from eke.engine.args.command import check_supported
+from eke.engine.client.server import TIME_LIMIT
+from eke.engine.kernels.selection import choose_kernels
+from eke.engine.logs import kernel_log
 from eke.errors import BadInput, EngineError
 from eke.findings import Finding
 from eke.measure.context import context_for, context_limit
@@ -30,7 +32,7 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Profile:
+class OpProfile:
     settings: Settings  # as measured
     ops: tuple[Share, ...]  # for each phase, the largest first
     speeds: dict[str, float]  # tokens a second in each phase, with the timers' own cost
@@ -43,9 +45,9 @@ def profile(
     settings: Settings | None = None,
     workload: Workload | None = None,
     progress: Progress = QUIET,
-) -> Profile:
+) -> OpProfile:
     """Times one turn: by default 512 tokens of prompt and 32 of reply, from an empty cache."""
-    settings, workload = absorb(settings or Settings()), workload or Workload(0, 512, 32)
+    settings, workload = settings or Settings(), workload or Workload(0, 512, 32)
     check_supported(engine, settings)
     cells = max(workload.cells, WARM_UP_TOKENS + 4)
     room = min(context_limit(model), (settings.context or 1 << 30) // settings.streams)
@@ -79,16 +81,20 @@ def profile(
         "prefill": workload.prompt / sum(share.seconds for share in prefill),
         "decode": workload.generate / sum(share.seconds for share in decode),
     }
-    return Profile(settings, (*prefill, *decode), speeds, tuple(findings))
+    return OpProfile(settings, (*prefill, *decode), speeds, tuple(findings))
 
 
 def _time(server: Server, phase: str, prompt: list[int], cached: int, steps: int) -> list[Share]:
-    before = logs.time_spent(server.process.log())
+    before = kernel_log.time_spent(server.process.log())
     reply = extend(server, prompt, cached, steps, TIME_LIMIT)
-    spent = logs.time_spent(server.process.log()) - before
+    spent = kernel_log.time_spent(server.process.log()) - before
     seconds = {label: nanoseconds / 1e9 for label, nanoseconds in spent.items()}
     outside = reply.prompt_seconds + reply.generate_seconds - sum(seconds.values())
     seconds[OUTSIDE, "", "stock"] = max(0, outside)
     total = sum(seconds.values())
     shares = (Share(phase, *label, taken, taken / total) for label, taken in seconds.items())
     return sorted(shares, key=lambda share: -share.seconds)
+
+
+if not TYPE_CHECKING:
+    __getattr__ = compat.old_names(__name__)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from eke.engine.server import Reply
+from eke.engine.client.server import Completion
 
 LOOP = 8  # tokens that must recur in a row
 
@@ -38,7 +38,7 @@ def looped_tokens(prompt: Sequence[int], reply: Sequence[int]) -> int:
     return len(looped)
 
 
-def work_of(prompt: Sequence[int], cached: int, reply: Reply) -> Work:
+def work_of(prompt: Sequence[int], cached: int, reply: Completion) -> Work:
     """Accepted drafts count for nothing as far as the reply loops, though their time stays in."""
     timings, steps = reply.document["timings"], reply.generated - 1
     drafted, accepted = timings.get("draft_n", 0), timings.get("draft_n_accepted", 0)

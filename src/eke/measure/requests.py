@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
-from eke.engine.server import Reply, Server
+from eke.engine.client.server import Completion, Server
 from eke.errors import EngineError
 
 WARM_UP_TOKENS = 32
@@ -38,7 +38,7 @@ def filler(server: Server, count: int) -> list[int]:
 
 def extend(
     server: Server, prompt: Sequence[int], cached: int, steps: int, limit: float, **options: Any
-) -> Reply:
+) -> Completion:
     """Computes `prompt` after its first `cached` tokens, then makes `steps` decode steps.
 
     The first generated token comes out of the prefill, so one more than `steps` is asked for. With

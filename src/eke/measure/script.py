@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
-from eke.engine.server import Refused, Server
+from eke.engine.client.server import Refused, Server
 from eke.errors import BadInput, EngineError
 from eke.measure import corpus
 from eke.measure.cases import Case

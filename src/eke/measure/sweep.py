@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from eke.engine import Engine, Server, snapshots
-from eke.engine.choice import choose_kernels, using_stock, using_stock_ops
-from eke.engine.flags import SPELLINGS, check_supported, given_in_extra
-from eke.engine.server import TIME_LIMIT
+from eke.engine import Engine, Server
+from eke.engine.args.command import check_supported
+from eke.engine.client.server import TIME_LIMIT
+from eke.engine.kernels.selection import choose_kernels, using_stock, using_stock_ops
+from eke.engine.snapshots import slot_files
 from eke.errors import BadInput
 from eke.findings import Finding
 from eke.measure.context import context_for, context_limit
@@ -71,7 +72,7 @@ def sweep(
     samples: list[list[Measurement]] = [[] for _ in steps]
     progress.doing("Loading the model")
     with (
-        snapshots.snapshot_folder() as folder,
+        slot_files.snapshot_folder() as folder,
         Server(engine, model, settings, snapshots=folder, limit=limit) as server,
     ):
         climber = _Climber(server, steps[-1].depth + steps[-1].prompt, limit)
@@ -98,8 +99,6 @@ def _lay_out(
     model: Model, settings: Settings, generate: int | None
 ) -> tuple[Settings, list[Workload], list[Finding]]:
     """The rows, and settings whose context is a little larger so that the last one fits."""
-    if hidden := given_in_extra(settings) & {"context", "batch", "ubatch"}:
-        raise BadInput(f"{SPELLINGS[min(hidden)][0]} shapes the sweep. Give it before the --.")
     ubatch = settings.ubatch or min(DEFAULT_UBATCH, settings.batch or DEFAULT_UBATCH)
     if settings.batch and settings.batch < ubatch:
         raise BadInput(f"-b {settings.batch} is smaller than -ub {ubatch}. Raise -b or lower -ub.")
@@ -152,11 +151,11 @@ class _Climber:
         server, depth, limit = self.server, step.depth, self.limit
         snapshot = self.uses_snapshots and depth
         if snapshot:
-            snapshots.save(server, "row", limit)
+            slot_files.save(server, "row", limit)
         # Decoding starts from a token that the prefill does not, so that none of it is reused.
         other = next(token for token in self.tokens if token != self.tokens[depth])
         decode = extend(server, [*self.tokens[:depth], other], depth, step.generate, limit)
         if snapshot:
-            snapshots.restore(server, "row", other, limit)
+            slot_files.restore(server, "row", other, limit)
         prefill = extend(server, self.tokens[: depth + step.prompt], depth, 0, limit)
         return Measurement(step, prefill.prompt_seconds, decode.generate_seconds)

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from eke.engine import Engine, Server, logs
-from eke.engine.server import TIME_LIMIT
-from eke.engine.snapshot_store import SnapshotStore
-from eke.engine.speculation import has_draft_cache, speculates
+from eke.engine import Engine, Server
+from eke.engine.args.speculation import has_draft_cache, speculates
+from eke.engine.client.server import TIME_LIMIT
+from eke.engine.logs import diagnosis
+from eke.engine.snapshots.store import SnapshotStore
 from eke.errors import BadInput, EkeError, EngineError, EngineTimeout
 from eke.hardware.telemetry import Watch
 from eke.measure import answers
@@ -17,7 +18,6 @@ from eke.measure.requests import WARM_UP_TOKENS, extend
 from eke.measure.script import BuiltIn, Script, text_tokens
 from eke.measure.values import Measurement, Trial, Workload
 from eke.model import Model
-from eke.model.anatomy import dissect
 from eke.settings import DEFAULT_UBATCH, Settings
 
 _FILL_STEP = 512
@@ -157,7 +157,7 @@ class TurnTimer:
         elif stopped and patience:
             status, detail = "too slow", f"its turn would take over {patience:.1f} s"
         self.close()
-        return Trial(settings, status, None, detail, log, logs.out_of_memory(detail))
+        return Trial(settings, status, None, detail, log, diagnosis.out_of_memory(detail))
 
     def _measure(
         self, server: Server, number: int, patience: float | None, empty: bool
@@ -206,8 +206,7 @@ class TurnTimer:
         opening, store = self._opening, self._store
         if not opening or store.restore(server, opening, self.limit()):
             return
-        rolls_back = not any(layer.window or layer.state for layer in dissect(self.model).layers)
-        if not (self._at_depth and rolls_back):
+        if not (self._at_depth and server.rewinds):
             self._prefill(server, patience)
             self._at_depth = True
             if store.save(server, opening, self.limit()):
@@ -215,7 +214,7 @@ class TurnTimer:
                 if not store.restore(server, opening, self.limit()):
                     self._prefill(server, patience)
                 return
-            if not (rolls_back and has_draft_cache(server.settings)):
+            if not (server.rewinds and has_draft_cache(server.settings)):
                 return
             # Older builds prefill a draft model only when it first drafts.
             server.complete(opening, 4, self.limit(), cache_prompt=True)

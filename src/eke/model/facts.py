@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from eke.errors import BadInput
-from eke.model.header import Header, HeaderError, Tensor, read_header
+from eke.model.header import Header, HeaderError, TensorInfo, read_header
 
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 
@@ -26,7 +26,7 @@ class Model:
     shards: tuple[Path, ...]
     identity: str  # survives a move or rename; differs between quantisations and fine-tunes
     metadata: Mapping[str, Any] = field(repr=False, compare=False)
-    tensors: tuple[Tensor, ...] = field(repr=False, compare=False)
+    tensors: tuple[TensorInfo, ...] = field(repr=False, compare=False)
     repo: str | None = None  # set when only the headers were read, and `shards` are names there
 
     @property

@@ -47,7 +47,7 @@ class LongArray:
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorInfo:
     name: str
     shape: tuple[int, ...]  # fastest axis first, as stored
     type: int
@@ -58,7 +58,7 @@ class Tensor:
 @dataclass(frozen=True)
 class Header:
     metadata: dict[str, Any]
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[TensorInfo, ...]
     data_start: int
     spans: dict[str, tuple[int, int]] = field(default_factory=dict)  # of each key with its value
 
@@ -84,7 +84,7 @@ def _damaged(what: str) -> HeaderError:
     return HeaderError(f"has a damaged header ({what}). Download it again.", "damaged-model")
 
 
-class _Reader:
+class _HeaderReader:
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
         self.buffer = stream.read(256)
@@ -210,14 +210,16 @@ class _Reader:
             count -= done
             self.skip(at - self.at)
 
-    def tensor(self) -> Tensor:
+    def tensor(self) -> TensorInfo:
         name = self.name()
         shape = self.numbers("Q", self.count("axes in a tensor", 4, "I"))
         if math.prod(shape) >> 48:
             raise _damaged(f"a tensor of {' × '.join(map(str, shape))} values")
         kind, offset = self.integer("I"), self.integer("Q")
         known = types.BY_NUMBER.get(kind)
-        return Tensor(name, shape, kind, offset, known.size(math.prod(shape)) if known else None)
+        return TensorInfo(
+            name, shape, kind, offset, known.size(math.prod(shape)) if known else None
+        )
 
 
 def not_gguf(start: bytes, otherwise: str = "") -> HeaderError:
@@ -239,7 +241,7 @@ def read_header(
     The arrays named in `whole` are kept however long they are. `lengths` says how many bytes some
     keys take with their values, so that a known vocabulary is jumped over unread.
     """
-    reader = _Reader(stream)
+    reader = _HeaderReader(stream)
     if not reader.buffer.startswith(b"GGUF"):
         raise not_gguf(reader.buffer)
     if whole:

@@ -52,7 +52,7 @@ def list_files(repo: str) -> list[str]:
 
 def download(repo: str, name: str, progress: Progress = QUIET) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.utils.tqdm import tqdm
+    from huggingface_hub.utils import tqdm
 
     class Bar(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:

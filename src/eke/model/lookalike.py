@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from eke.errors import BadInput
 from eke.files import check_room, replacing
 from eke.model.facts import Model
-from eke.model.header import Header, Stream, Tensor, read_header
+from eke.model.header import Header, Stream, TensorInfo, read_header
 from eke.model.noise import Noise, can_fill
 from eke.model.remote import RemoteFile
 from eke.model.types import BY_NUMBER
@@ -47,7 +47,7 @@ def write_lookalike(model: Model, path: Path, seed: int = 0, progress: Progress 
             done += tensor.size or 0
 
 
-def encode_header(tensors: tuple[Tensor, ...], keys: list[bytes], alignment: int) -> bytes:
+def encode_header(tensors: tuple[TensorInfo, ...], keys: list[bytes], alignment: int) -> bytes:
     """A whole header, from its encoded keys, for tensors that follow it in this order."""
     parts, offset = [struct.pack("<4sIQQ", b"GGUF", 3, len(tensors), len(keys)), *keys], 0
     for tensor in tensors:

@@ -7,7 +7,7 @@ import numpy as np
 from gguf import GGMLQuantizationType, quants
 from numpy.typing import NDArray
 
-from eke.model.header import Tensor
+from eke.model.header import TensorInfo
 from eke.model.types import BY_NUMBER
 
 Bytes = NDArray[np.uint8]
@@ -56,7 +56,7 @@ class Noise:
         self._random = np.random.default_rng(seed)
         self._pools: dict[tuple[int, float], Bytes] = {}
 
-    def fill(self, tensor: Tensor, plain: NDArray[np.bool_] | None = None) -> Iterator[bytes]:
+    def fill(self, tensor: TensorInfo, plain: NDArray[np.bool_] | None = None) -> Iterator[bytes]:
         """A tensor's bytes, some at a time. For the output, `plain` marks the tokens to write."""
         if not tensor.size:
             return

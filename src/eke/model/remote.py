@@ -56,11 +56,11 @@ class RemoteFile:
 
     def _request(self, in_order: bool) -> None:
         from huggingface_hub import get_session, hf_hub_url
-        from huggingface_hub.utils import _headers, _http
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
         self._open.close()
         self._range = min(4 * self._range, _LARGEST_RANGE) if in_order else _FIRST_RANGE
-        headers = _headers.build_hf_headers() | {
+        headers = build_hf_headers() | {
             "Range": f"bytes={self._position}-{self._position + self._range - 1}",
             "Accept-Encoding": "identity",
         }
@@ -75,7 +75,7 @@ class RemoteFile:
             return
         if reply.status_code == 404 and reply.headers.get("X-Error-Code") != "RepoNotFound":
             raise BadInput(f"{self.name} is missing from {self.repo}. Choose another file.")
-        _http.hf_raise_for_status(reply)
+        hf_raise_for_status(reply)
         self._ranges_work = reply.status_code == 206
         if self._ranges_work:
             span = re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", reply.headers.get("Content-Range", ""))

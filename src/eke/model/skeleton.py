@@ -11,7 +11,7 @@ from pathlib import Path
 from eke.errors import BadInput
 from eke.files import replacing
 from eke.model.facts import Model, read_model
-from eke.model.header import Tensor, read_header
+from eke.model.header import TensorInfo, read_header
 from eke.model.lookalike import encode_header, first_file, span
 from eke.model.presets import Preset
 
@@ -30,7 +30,7 @@ def write_skeleton(model: Model, path: Path) -> Model:
         typed = struct.pack("<II", 4, value) if type(value) is int else struct.pack("<If", 6, value)
         keys.append(_text(f"{_SHAPE.architecture}.{key}") + typed)
     tensors = tuple(
-        Tensor(name, shape[::-1], _F32, 0, 4 * math.prod(shape))
+        TensorInfo(name, shape[::-1], _F32, 0, 4 * math.prod(shape))
         for name, shape in _SHAPE.shapes(tokens).items()
     )
     with replacing(path) as partial, partial.open("wb") as file:

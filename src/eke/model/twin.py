@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from eke.errors import BadInput
-from eke.model.header import Tensor
+from eke.model.header import TensorInfo
 from eke.model.locate import open_headers
 from eke.model.lookalike import write_lookalike
 from eke.model.noise import Noise
@@ -86,7 +86,7 @@ def noise_for(blueprint: Blueprint, noise: Noise) -> Callable[[str], Iterator[by
 
     def encoded(name: str) -> Iterator[bytes]:
         shape, kind = blueprint.shapes[name], blueprint.stored_type(name)
-        tensor = Tensor(name, shape[::-1], kind, 0, BY_NUMBER[kind].size(math.prod(shape)))
+        tensor = TensorInfo(name, shape[::-1], kind, 0, BY_NUMBER[kind].size(math.prod(shape)))
         return noise.fill(tensor, plain if name == output else None)
 
     return encoded

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from eke.findings import Finding
-from eke.plan.job import Job
-from eke.plan.rules import cpu_fallback
+from eke.plan.memory.inputs import PlanInputs
+from eke.plan.placement.constraints import cpu_fallback
 from eke.settings import Settings
 
 
-def about_the_model(job: Job) -> Iterator[Finding]:
-    model = job.model
-    if not job.anatomy.known:
+def about_the_model(inputs: PlanInputs) -> Iterator[Finding]:
+    model = inputs.model
+    if not inputs.anatomy.known:
         yield Finding(
             "unknown-architecture",
             "warning",
@@ -18,7 +18,7 @@ def about_the_model(job: Job) -> Iterator[Finding]:
             "estimate: a full cache in every layer, and a larger compute buffer.",
             "--verify measures the real figures.",
         )
-    if job.rig.engine and job.rig.engine.lacks(model.architecture):
+    if inputs.rig.engine and inputs.rig.engine.lacks(model.architecture):
         yield Finding(
             "engine-lacks-architecture",
             "warning",
@@ -33,16 +33,16 @@ def about_the_model(job: Job) -> Iterator[Finding]:
             f"{model.path.name} has metadata but no tensors, so no weights are counted.",
             "The cache figures hold; plan the whole file to learn what fits.",
         )
-    if not job.projector and not model.repo:
+    if not inputs.projector and not model.repo:
         beside = sorted(path.name for path in model.path.parent.glob("*mmproj*.gguf"))
         for name in beside[:1]:
             evidence = f"{name} lies beside the model and is not counted."
             yield Finding("projector-not-counted", "info", evidence, "Give it as --mmproj.")
 
 
-def about_the_settings(job: Job, asked: Settings, placed: Settings) -> Iterator[Finding]:
+def about_the_settings(inputs: PlanInputs, asked: Settings, placed: Settings) -> Iterator[Finding]:
     """`asked` has only the user's own flags."""
-    if why := cpu_fallback(job, placed):
+    if why := cpu_fallback(inputs, placed):
         yield Finding(
             "attention-on-cpu",
             "warning",
@@ -57,29 +57,29 @@ def about_the_settings(job: Job, asked: Settings, placed: Settings) -> Iterator[
             "The -ot flag moves no tensor. It turns off pipelining, whose buffers do not fit."
         )
         yield Finding("no-pipelining", "info", evidence, "Long prompts are slower without it.")
-    if asked.gpu_layers and not job.rig.gpus:
+    if asked.gpu_layers and not inputs.rig.gpus:
         evidence = f"There is no GPU for -ngl {asked.gpu_layers}, so everything runs on the CPU."
         yield Finding("no-gpu", "warning", evidence, "Describe one with --gpu.")
-    trained = job.model.trained_context
+    trained = inputs.model.trained_context
     if trained and (placed.context or 0) > trained * placed.slots:
         evidence = f"The model was trained for {trained:,} tokens, and a slot uses no more."
         yield Finding("past-trained-context", "warning", evidence, "Lower -c.")
-    if placed.split_mode in ("row", "tensor") and len(job.rig.gpus) > 1:
+    if placed.split_mode in ("row", "tensor") and len(inputs.rig.gpus) > 1:
         evidence = f"-sm {placed.split_mode} is estimated as a split by layers of the same shares."
         yield Finding("rough-split", "info", evidence, "--verify measures the real figures.")
     if placed.cache_ram == -1:
         evidence = "--cache-ram -1 lets the prompt cache grow until RAM runs out."
         yield Finding("unlimited-prompt-cache", "warning", evidence, "Drop it.")
-    if job.passed.uncounted:
-        evidence = f"The plan does not count {', '.join(job.passed.uncounted)}."
+    if inputs.extra.uncounted:
+        evidence = f"The plan does not count {', '.join(inputs.extra.uncounted)}."
         yield Finding("not-counted", "warning", evidence, "--verify measures the real figures.")
 
 
-def spilled(job: Job, placed: Settings, resident_context: int) -> Finding:
+def spilled(inputs: PlanInputs, placed: Settings, resident_context: int) -> Finding:
     """For a plan that eke itself gave layers on the CPU."""
-    count = job.all_layers - (placed.gpu_layers or 0)
+    count = inputs.all_layers - (placed.gpu_layers or 0)
     advice = "A smaller quantisation may fit whole."
     if resident_context:
         advice = f"They all stay on the GPU up to -c {resident_context}."
-    evidence = f"{count} of {job.all_layers} layers run on the CPU, which is much slower."
+    evidence = f"{count} of {inputs.all_layers} layers run on the CPU, which is much slower."
     return Finding("layers-on-cpu", "warning", evidence, advice)

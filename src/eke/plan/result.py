@@ -3,18 +3,20 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from eke.engine.flags import Command, server_command, settings_args
+from eke import compat
+from eke.engine.args.command import Command, server_command, settings_args
 from eke.findings import Finding
-from eke.plan.ceiling import Ceiling
-from eke.plan.job import Job
-from eke.plan.savings import WayOut
-from eke.plan.usage import Usage
+from eke.plan.memory.inputs import PlanInputs
+from eke.plan.memory.usage import Usage
+from eke.plan.placement.savings import WayOut
+from eke.plan.speed.ceiling import Ceiling
 from eke.settings import Settings
 
 
+@compat.renamed(job="inputs")
 @dataclass(frozen=True)
 class Plan:
-    job: Job
+    inputs: PlanInputs
     settings: Settings  # to run with; the nearest miss if it does not fit
     usages: tuple[Usage, ...]  # each GPU, then RAM
     max_context: int
@@ -30,11 +32,11 @@ class Plan:
     @property
     def args(self) -> tuple[str, ...]:
         """llama-server's flags, without the model."""
-        return settings_args(self.settings, self.job.rig.engine)
+        return settings_args(self.settings, self.inputs.rig.engine)
 
     @property
     def command(self) -> Command:
-        model, rig = self.job.model, self.job.rig
+        model, rig = self.inputs.model, self.inputs.rig
         if rig.engine and rig.machine and not model.repo:
             return server_command(rig.engine, model, self.settings)
         source = ["-m", str(model.path)]
@@ -43,12 +45,12 @@ class Plan:
         return Command(("llama-server", *source, *self.args), {})
 
     def document(self) -> dict[str, Any]:
-        job, command = self.job, self.command
+        inputs, command = self.inputs, self.command
         return {
             "version": 1,
-            "model": job.model.path.as_posix() if job.model.repo else str(job.model.path),
-            "architecture": job.model.architecture,
-            "estimate": "modelled" if job.anatomy.known else "conservative",
+            "model": inputs.model.path.as_posix() if inputs.model.repo else str(inputs.model.path),
+            "architecture": inputs.model.architecture,
+            "estimate": "modelled" if inputs.anatomy.known else "conservative",
             "fits": self.fits,
             "context": self.settings.context,
             "max_context": self.max_context,
@@ -62,7 +64,7 @@ class Plan:
             "savings": self.savings,
             "ways_out": [asdict(way) for way in self.ways_out],
             "findings": [asdict(finding) for finding in self.findings],
-            "machine": asdict(job.rig.machine) if job.rig.machine else None,
+            "machine": asdict(inputs.rig.machine) if inputs.rig.machine else None,
         }
 
 

@@ -4,19 +4,19 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from eke.engine.buffers import Buffers, allocated
-from eke.engine.flags import settings_args
-from eke.engine.probe import Engine
-from eke.engine.server import Server
+from eke.engine.args.command import settings_args
+from eke.engine.binary.probe import Engine
+from eke.engine.client.server import Server
+from eke.engine.logs.buffers import Buffers, allocated
 from eke.errors import BadInput, EngineError
-from eke.hardware.peak import Peak
+from eke.hardware.processes import Peak
 from eke.measure.requests import filler
-from eke.plan.cache import STEP, Cache
-from eke.plan.job import Job
-from eke.plan.ledger import estimate
-from eke.plan.place import largest_context
+from eke.plan.devices.device import Device
+from eke.plan.memory.inputs import PlanInputs
+from eke.plan.memory.kv_cache import STEP, KvCache
+from eke.plan.memory.totals import estimate
+from eke.plan.placement.search import largest_context
 from eke.plan.result import Plan
-from eke.plan.rig import Device
 from eke.progress import QUIET, Progress
 from eke.settings import Settings
 
@@ -71,7 +71,7 @@ class Verification:
             "verify": {
                 "passed": self.passed,
                 "context": context,
-                "args": self.settings and settings_args(self.settings, self.plan.job.rig.engine),
+                "args": self.settings and settings_args(self.settings, self.plan.inputs.rig.engine),
                 "tokens": survivor.tokens if survivor else 0,
                 "devices": [asdict(check) for check in survivor.devices] if survivor else [],
                 "attempts": [{"context": a.context, "failure": a.failure} for a in self.attempts],
@@ -85,21 +85,21 @@ def verify(plan: Plan, progress: Progress = QUIET) -> Verification:
     A plan that is not expected to fit starts from its largest context, so as not to exhaust the
     machine on purpose.
     """
-    job, engine = plan.job, plan.job.rig.engine
-    if engine is None or job.rig.machine is None or job.model.repo:
+    inputs, engine = plan.inputs, plan.inputs.rig.engine
+    if engine is None or inputs.rig.machine is None or inputs.model.repo:
         raise BadInput("A plan is verified with its model, GPUs and engine here. Drop --gpu.")
-    if not job.model.tensors:
-        raise BadInput(f"{job.model.path} has no weights to load. Verify the whole file.")
+    if not inputs.model.tensors:
+        raise BadInput(f"{inputs.model.path} has no weights to load. Verify the whole file.")
     attempts: list[Attempt] = []
 
     def survives(context: int) -> bool:
-        attempts.append(_attempt(engine, job, replace(plan.settings, context=context), progress))
+        attempts.append(_attempt(engine, inputs, replace(plan.settings, context=context), progress))
         if attempts[-1].failure:
             progress.note(f"Context {context} failed: {attempts[-1].failure}")
         return attempts[-1].failure is None
 
     step = STEP * plan.settings.streams
-    high = (plan.settings.context or step) if plan.fits else largest_context(job, plan.settings)
+    high = (plan.settings.context or step) if plan.fits else largest_context(inputs, plan.settings)
     # The least context comes second: if that fails too, the context is not the cause.
     if high and not survives(high) and high > step and survives(step):
         low = step
@@ -108,41 +108,45 @@ def verify(plan: Plan, progress: Progress = QUIET) -> Verification:
     return Verification(plan, tuple(attempts))
 
 
-def _attempt(engine: Engine, job: Job, settings: Settings, progress: Progress) -> Attempt:
+def _attempt(engine: Engine, inputs: PlanInputs, settings: Settings, progress: Progress) -> Attempt:
     context, peak = settings.context or 0, Peak()
     progress.doing(f"Loading the model with a context of {context}")
     try:
-        with Server(engine, job.model, settings) as server:
-            tokens = _fill(server, list(_slot_sizes(job, settings)), peak, progress)
+        with Server(engine, inputs.model, settings) as server:
+            tokens = _fill(server, list(_slot_sizes(inputs, settings)), peak, progress)
             log = server.process.log()
     except EngineError as error:
         return Attempt(context, str(error))
-    return Attempt(context, None, tokens, check_devices(job, settings, log, peak))
+    return Attempt(context, None, tokens, check_devices(inputs, settings, log, peak))
 
 
 def check_devices(
-    job: Job, settings: Settings, log: str, peak: Peak | None = None
+    inputs: PlanInputs, settings: Settings, log: str, peak: Peak | None = None
 ) -> tuple[DeviceCheck, ...]:
     """Sets the estimate for these settings beside the log of a server that ran with them."""
     checks, logged = [], allocated(log)
-    for usage in estimate(job, settings):
+    for usage in estimate(inputs, settings):
         need, device = usage.need, usage.device
         predicted = Buffers(need.weights, need.cache, need.compute)
-        in_log = logged.get(logged_name(job, device), Buffers())
+        in_log = logged.get(logged_name(inputs, device), Buffers())
         expected = usage.used + (0 if device.backend == "cpu" else device.driver)
         checks.append(
             DeviceCheck(
-                device.name, predicted, in_log, expected, _seen(job, device, peak) if peak else None
+                device.name,
+                predicted,
+                in_log,
+                expected,
+                _seen(inputs, device, peak) if peak else None,
             )
         )
     return tuple(checks)
 
 
-def _slot_sizes(job: Job, settings: Settings) -> Iterator[int]:
-    cells = Cache.of(job.anatomy, settings).stream_cells
+def _slot_sizes(inputs: PlanInputs, settings: Settings) -> Iterator[int]:
+    cells = KvCache.of(inputs.anatomy, settings).stream_cells
     left = cells * settings.streams
     for _ in range(settings.slots):
-        size = min(left, cells, job.model.trained_context or cells)
+        size = min(left, cells, inputs.model.trained_context or cells)
         left -= size
         if size > 2 * GENERATED:
             yield size
@@ -168,22 +172,22 @@ def _fill(server: Server, sizes: list[int], peak: Peak, progress: Progress) -> i
     return done
 
 
-def namesakes_before(job: Job, device: Device) -> int:
-    gpus = job.rig.gpus
+def namesakes_before(inputs: PlanInputs, device: Device) -> int:
+    gpus = inputs.rig.gpus
     return sum(gpu.description == device.description for gpu in gpus[: gpus.index(device)])
 
 
-def logged_name(job: Job, device: Device) -> str:
+def logged_name(inputs: PlanInputs, device: Device) -> str:
     if device.backend != "rpc":
         return device.name
-    return f"RPC{namesakes_before(job, device)}[{device.description}]"
+    return f"RPC{namesakes_before(inputs, device)}[{device.description}]"
 
 
-def _seen(job: Job, device: Device, peak: Peak) -> int | None:
+def _seen(inputs: PlanInputs, device: Device, peak: Peak) -> int | None:
     if device.backend == "cpu":
         return peak.ram
-    cards = job.rig.machine.gpus if job.rig.machine else ()
+    cards = inputs.rig.machine.gpus if inputs.rig.machine else ()
     alike = [
         used for c, used in zip(cards, peak.cards, strict=False) if c.name == device.description
     ]
-    return next(iter(alike[namesakes_before(job, device) :]), None)
+    return next(iter(alike[namesakes_before(inputs, device) :]), None)

@@ -4,8 +4,8 @@ import contextlib
 from dataclasses import dataclass
 
 from eke.chats import Document, calls_of, function_of, reasoning_of, system_count, text_of
-from eke.engine.prompts import Prompt
-from eke.engine.server import Refused
+from eke.engine.client.prompts import Prompt
+from eke.engine.client.server import Refused
 
 _BLANK = {"type": "object", "properties": {}}
 _PROBE = {"type": "function", "function": {"name": "x", "description": "x", "parameters": _BLANK}}

@@ -6,9 +6,8 @@ import re
 from dataclasses import dataclass
 
 from eke.chats import Document, calls_of, decoded, reasoning_of, system_count, text_of
-from eke.engine.prompt_cache import common
-from eke.engine.prompts import SHAPING, Prompt
-from eke.engine.server import Refused
+from eke.engine.client.prompts import SHAPING, Prompt, common_prefix
+from eke.engine.client.server import Refused
 from eke.prompting.times import is_time
 
 THINKING_MARK = re.compile(
@@ -30,10 +29,10 @@ class Divergence:
 def diverge(old: Prompt, new: Prompt, thought: bool = False) -> Divergence | None:
     """None if `new` extends `old`. `thought` says that the reply to `old` had reasoning."""
     if old.text is None or new.text is None:
-        if (token := common(old.tokens, new.tokens)) == len(old.tokens):
+        if (token := common_prefix(old.tokens, new.tokens)) == len(old.tokens):
             return None
         return Divergence("edited-history", token, "The tokens differ.", "Only append to a prompt.")
-    if (at := common(old.text, new.text)) == len(old.text):
+    if (at := common_prefix(old.text, new.text)) == len(old.text):
         return None
     found = (
         _in_options(old, new, at)
@@ -41,7 +40,7 @@ def diverge(old: Prompt, new: Prompt, thought: bool = False) -> Divergence | Non
         or thinking_lost(old, new, thought)
         or _in_template(old.text, new.text, at)
     )
-    return Divergence(found[0], common(old.tokens, new.tokens), *found[1:])
+    return Divergence(found[0], common_prefix(old.tokens, new.tokens), *found[1:])
 
 
 Found = tuple[str, str, str]  # cause, evidence, advice
@@ -53,7 +52,10 @@ def _in_options(old: Prompt, new: Prompt, at: int) -> Found | None:
         before, now = old.body.get(key), new.body.get(key)
         with contextlib.suppress(Refused):
             differs = json.dumps(before) != json.dumps(now)
-            if differs and common(old.text or "", new.changed(**{key: before}).text or "") > at:
+            if (
+                differs
+                and common_prefix(old.text or "", new.changed(**{key: before}).text or "") > at
+            ):
                 if key == "tools":
                     return _in_tools(before or [], now or [])
                 return "changed-options", f"{key} changed.", "Keep it the same in a conversation."
@@ -61,7 +63,7 @@ def _in_options(old: Prompt, new: Prompt, at: int) -> Found | None:
 
 
 def _in_tools(old: list[Document], new: list[Document]) -> Found:
-    place = f"tools[{common([*map(json.dumps, old)], [*map(json.dumps, new)])}]"
+    place = f"tools[{common_prefix([*map(json.dumps, old)], [*map(json.dumps, new)])}]"
     before, now = ([json.dumps(tool, sort_keys=True) for tool in tools] for tools in (old, new))
     if sorted(before) == sorted(now):
         what = "The keys of a tool" if before == now else "The tools"
@@ -112,7 +114,7 @@ def _edited(old: list[Document], new: list[Document], index: int) -> Found:
     was, now, place = old[index], new[index], f"messages[{index}]"
     before, after = text_of(was), text_of(now)
     system = index < max(system_count(old), system_count(new))
-    where = f"{'the system prompt, ' * system}{place}, at character {common(before, after)}"
+    where = f"{'the system prompt, ' * system}{place}, at character {common_prefix(before, after)}"
     if before == after and was.get("role") == now.get("role"):
         return "edited-history", f"A tool call changed in {place}.", _APPEND
     if not system and essence(now) in map(essence, old[index + 1 :]):
@@ -135,7 +137,7 @@ def thinking_lost(old: Prompt, new: Prompt, thought: bool) -> Found | None:
     if reply.get("role") != "assistant":
         return None
     if (thinking := _thinking(reply)) and thinking not in (new.text or "")[
-        common(old.text or "", new.text or "") :
+        common_prefix(old.text or "", new.text or "") :
     ]:
         return _dropped(f"messages[{index}]")
     return _unsent(f"messages[{index}]") if thought and not thinking else None

@@ -4,8 +4,7 @@ import json
 import re
 
 from eke.chats import system_count, text_of
-from eke.engine.prompt_cache import common
-from eke.engine.prompts import Prompt
+from eke.engine.client.prompts import Prompt, common_prefix
 from eke.prompting.divergence import essence
 from eke.prompting.times import is_time
 
@@ -13,7 +12,7 @@ from eke.prompting.times import is_time
 def shared(old: Prompt, new: Prompt) -> int:
     """In characters. 0 unless that is half of the smaller request."""
     if not (old.messages and new.messages):
-        return common(old.body.get("prompt") or (), new.body.get("prompt") or ())
+        return common_prefix(old.body.get("prompt") or (), new.body.get("prompt") or ())
     (old_tools, before), (new_tools, now) = _parts(old), _parts(new)
     present = {*now, *new_tools}
     count = sum(len(part) for part in (*before, *old_tools) if part in present)
@@ -77,5 +76,5 @@ def _parts(prompt: Prompt) -> tuple[list[str], list[str]]:
 
 def _alike(a: str, b: str) -> int:
     """What two texts share at their beginnings and ends."""
-    start = common(a, b)
-    return start + common(a[start:][::-1], b[start:][::-1])
+    start = common_prefix(a, b)
+    return start + common_prefix(a[start:][::-1], b[start:][::-1])

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from eke.chats import Document
 from eke.engine import Engine
-from eke.engine.prompts import CHAT, Prompt
-from eke.engine.server import Refused
+from eke.engine.client.prompts import CHAT, Prompt
+from eke.engine.client.server import Refused
 from eke.errors import BadInput
 from eke.lazytools import Toolbox
 from eke.model.locate import open_headers

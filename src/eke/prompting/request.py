@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from eke.chats import Document, function_of
-from eke.engine.prompts import CHAT, can_be_cached
+from eke.engine.client.prompts import CHAT, can_be_cached
 from eke.errors import BadInput
 from eke.texts import read_text
 

@@ -10,10 +10,9 @@ from pathlib import Path
 
 from eke.chats import Document, reasoning_of, text_of
 from eke.engine import Server
-from eke.engine.prompt_cache import common
-from eke.engine.prompts import CHAT, Prompt
-from eke.engine.server import Refused
-from eke.engine.words import passed_value
+from eke.engine.args.extra_args import extra_value
+from eke.engine.client.prompts import CHAT, Prompt, common_prefix
+from eke.engine.client.server import Refused
 from eke.errors import BadInput, EkeError, EngineError
 from eke.files import data_dir, replacing
 from eke.model import Model
@@ -39,7 +38,7 @@ class Break:
 
 
 @dataclass(frozen=True)
-class Run:
+class Replay:
     name: str
     requests: int
     tokens: int  # of all prompts
@@ -53,7 +52,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Remedy:
-    runs: tuple[Run, ...]
+    runs: tuple[Replay, ...]
     options: dict[str, bool] | None = None  # for --chat-template-kwargs
     template: str | None = None  # for --chat-template-file
 
@@ -73,7 +72,7 @@ class Remedy:
 
 @dataclass(frozen=True)
 class TemplateReport:
-    runs: tuple[Run, ...]  # the agent's is the last
+    runs: tuple[Replay, ...]  # the agent's is the last
     remedy: Remedy | None
     has_tools: bool
     thinks: bool
@@ -109,13 +108,13 @@ def check_template(renderer: Renderer, progress: Progress = QUIET) -> TemplateRe
     return TemplateReport(runs, best, trial.has_tools, trial.thinks, "strftime_now" in source)
 
 
-def _breaks(runs: tuple[Run, ...]) -> int:
+def _breaks(runs: tuple[Replay, ...]) -> int:
     return sum(len(run.breaks) for run in runs)
 
 
 def _merged(server: Server, options: dict[str, bool]) -> dict[str, bool]:
     with contextlib.suppress(ValueError, TypeError):
-        given = passed_value(server.settings, "--chat-template-kwargs") or "{}"
+        given = extra_value(server.settings, "--chat-template-kwargs") or "{}"
         return dict(json.loads(given)) | options
     return options
 
@@ -146,7 +145,7 @@ class _Trial:
         """A correction may change only what earlier replies look like."""
         return self._first_prompts(server) == self._openings
 
-    def runs(self, server: Server, options: dict[str, bool] | None = None) -> tuple[Run, ...]:
+    def runs(self, server: Server, options: dict[str, bool] | None = None) -> tuple[Replay, ...]:
         return tuple(_run(name, body, server) for name, body in self._bodies(options or {}))
 
     def _first_prompts(self, server: Server) -> list[str | None]:
@@ -167,7 +166,7 @@ class _Trial:
                 yield name, body | ({"tools": scripts.TOOLS} if tools else {})
 
 
-def _run(name: str, body: Document, server: Server) -> Run:
+def _run(name: str, body: Document, server: Server) -> Replay:
     messages = body["messages"]
     ends = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
     prompts = [Prompt(CHAT[0], body | {"messages": messages[:end]}, server) for end in ends]
@@ -175,13 +174,13 @@ def _run(name: str, body: Document, server: Server) -> Run:
     for number, (old, new, end) in enumerate(zip(prompts, prompts[1:], ends, strict=False), 2):
         text = generated(old, messages[end])
         held = server.tokenize(text, first=True)[:-_CLOSING]
-        cached += (alike := common(held, list(new.tokens)))
+        cached += (alike := common_prefix(held, list(new.tokens)))
         if alike < len(held):
-            at, after = common(text, new.text or ""), new.text or ""
+            at, after = common_prefix(text, new.text or ""), new.text or ""
             why = _why(old, new, text[at:], after[at:])
             shown = (whole[max(0, at - _SHOWN // 4) :][:_SHOWN] for whole in (text, after))
             breaks.append(Break(number, alike, *why, *shown))
-    return Run(name, len(prompts), sum(len(p.tokens) for p in prompts), cached, tuple(breaks))
+    return Replay(name, len(prompts), sum(len(p.tokens) for p in prompts), cached, tuple(breaks))
 
 
 def generated(prompt: Prompt, reply: Document) -> str:
@@ -197,7 +196,7 @@ def generated(prompt: Prompt, reply: Document) -> str:
         return after
     if thinking and thinking in after:
         return before + after[after.rindex(thinking) :]
-    text, at = text_of(reply), common(before, after)
+    text, at = text_of(reply), common_prefix(before, after)
     at -= len(opened[0]) if (opened := re.search(r"<[^<>]*\Z", after[:at][-20:])) else 0
     return before + thinking + after[after.rfind(text) if text and text in after else at :]
 

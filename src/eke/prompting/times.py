@@ -2,7 +2,7 @@
 
 import re
 
-from eke.engine.prompt_cache import common
+from eke.engine.client.prompts import common_prefix
 
 _MONTH = (
     r"\b(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
@@ -24,7 +24,7 @@ _NEAR = 48  # characters
 
 def is_time(old: str, new: str) -> bool:
     """Also if one text has a short ending with a time, which the other lacks."""
-    at = common(old, new)
+    at = common_prefix(old, new)
     spans = [
         [match.span() for match in _TIME.finditer(text, max(0, at - _NEAR), at + _NEAR)]
         for text in (old, new)

@@ -11,7 +11,7 @@ from typing import Any
 
 from eke.errors import BadInput
 from eke.report.curves import PHASES, Curve, Point, of_tuning
-from eke.report.tables import Row, rows
+from eke.report.tables import TableRow, rows
 
 # Of llama-bench's columns, those that say nothing about the configuration.
 _FIGURES = re.compile(r"test|test_time|n_prompt|n_gen|n_depth|(avg|stddev|samples)_[nt]s|")
@@ -47,7 +47,7 @@ def parse(text: str, name: str) -> list[Curve]:
     ]
 
 
-def _varying(found: Sequence[Row]) -> list[str]:
+def _varying(found: Sequence[TableRow]) -> list[str]:
     values = defaultdict[str, set[str]](set)
     for row in (row for row in found if "n_kv" not in row.cells):
         for key, value in row.cells.items():
@@ -67,7 +67,7 @@ def _merged(points: list[Point]) -> tuple[Point, ...]:
 
 
 class _Reader:
-    def __init__(self, name: str, found: Sequence[Row]) -> None:
+    def __init__(self, name: str, found: Sequence[TableRow]) -> None:
         self.name = name
         # A figure such as 12,5 or 0.122 shows which mark is the decimal one.
         texts = (
@@ -79,7 +79,7 @@ class _Reader:
         plain = (text for text in texts if not _GROUPED.fullmatch(text))
         self.marks = {marks[-1] for text in plain if (marks := re.findall("[.,]", text))}
 
-    def points(self, row: Row) -> Iterator[Point]:
+    def points(self, row: TableRow) -> Iterator[Point]:
         cells = row.cells
         if "n_kv" in cells:
             for phase, size in zip(PHASES, ("pp", "tg"), strict=True):
@@ -101,7 +101,7 @@ class _Reader:
                     PHASES[not prompt], depth, prompt or generate, self._speed(row, "avg_ts")
                 )
 
-    def _whole(self, row: Row, key: str) -> int:
+    def _whole(self, row: TableRow, key: str) -> int:
         text = _figure(row.cells.get(key, 0))
         text = (
             re.sub("[.,]", "", text) if _GROUPED.fullmatch(text) else re.sub(r"[.,]0+$", "", text)
@@ -110,7 +110,7 @@ class _Reader:
             raise self._bad(row, key, "is not a count of tokens")
         return int(text)
 
-    def _speed(self, row: Row, key: str) -> float:
+    def _speed(self, row: TableRow, key: str) -> float:
         value = row.cells[key]
         text = _figure(value)
         if isinstance(value, str) and _GROUPED.fullmatch(text):
@@ -125,7 +125,7 @@ class _Reader:
                 return speed
         raise self._bad(row, key, "is not a speed")
 
-    def _bad(self, row: Row, key: str, problem: str) -> BadInput:
+    def _bad(self, row: TableRow, key: str, problem: str) -> BadInput:
         value = repr(row.cells.get(key))[:40]
         return BadInput(
             f"{self.name}, line {row.line}: {value} under {key} {problem}. Mend or delete it."

@@ -18,13 +18,13 @@ _NUMBER = re.compile(r"\d[\d.,'\s]*")
 
 
 @dataclass(frozen=True)
-class Row:
+class TableRow:
     line: int
     table: int  # rows under the same heading have the same
     cells: dict[str, Any]
 
 
-def rows(text: str, name: str) -> list[Row]:
+def rows(text: str, name: str) -> list[TableRow]:
     """Whatever else the text holds, such as logs or prose, is passed over."""
     found = []
     for row in _json_rows(text, name) or _table_rows(text, name):
@@ -39,7 +39,7 @@ def _is_result(keys: Any) -> bool:
     return timed or ("n_kv" in keys and ("speed_pp" in keys or "speed_tg" in keys))
 
 
-def _json_rows(text: str, name: str) -> list[Row]:
+def _json_rows(text: str, name: str) -> list[TableRow]:
     """Every flat object that has a result's keys, wherever it stands."""
     found, line, start = [], 1, 0
     for flat in re.finditer(r'\{\s*"[^{}]*\}?', text):
@@ -53,7 +53,7 @@ def _json_rows(text: str, name: str) -> list[Row]:
                 f"{name}, line {line}, is broken JSON. Paste it again, whole."
             ) from error
         if _is_result(cells):
-            found.append(Row(line, 0, cells))
+            found.append(TableRow(line, 0, cells))
     return found
 
 
@@ -86,7 +86,7 @@ def _heading(line: str) -> tuple[str, list[str]] | None:
     return None
 
 
-def _table_rows(text: str, name: str) -> Iterator[Row]:
+def _table_rows(text: str, name: str) -> Iterator[TableRow]:
     split, keys, table = "", list[str](), 0
     for number, raw in enumerate(text.splitlines(), 1):
         line = re.sub(r"\x1b\[[\d;]*m", "", raw[:8192]).lstrip("> ")
@@ -102,7 +102,7 @@ def _table_rows(text: str, name: str) -> Iterator[Row]:
                     f"{name}, line {number}, has {len(cells)} cells under {len(keys)} headings. "
                     "Paste it again, or delete that line."
                 )
-            yield Row(number, table, dict(zip(keys, cells, strict=False)))
+            yield TableRow(number, table, dict(zip(keys, cells, strict=False)))
 
 
 def _bare_sweep(line: str) -> tuple[str, list[str]] | None:

@@ -1,6 +1,6 @@
 """llama-server behind a gateway that keeps it warm and alive."""
 
-from eke.serve.choice import Choice, choose
+from eke.serve.configuration import Choice, choose
 from eke.serve.options import Options
 from eke.serve.run import Service, listening, serve
 

@@ -5,7 +5,7 @@ import ipaddress
 import math
 from dataclasses import dataclass, field
 
-from eke.engine.snapshot_store import MAX_BYTES
+from eke.engine.snapshots.store import MAX_BYTES
 from eke.errors import BadInput
 from eke.settings import check_range
 

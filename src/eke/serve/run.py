@@ -13,18 +13,20 @@ from typing import Any
 import aiohttp
 from aiohttp import web
 
-from eke.engine.rolling import RollingLog
-from eke.engine.speculation import loses_draft_cache
+from eke.engine.args.speculation import loses_draft_cache
+from eke.engine.process.rotating_log import RotatingLog
 from eke.errors import BadInput
 from eke.files import data_dir
 from eke.findings import Finding
 from eke.progress import QUIET, Progress
-from eke.serve import deaths, guard, status
-from eke.serve.choice import Choice
-from eke.serve.gateway import Gateway
+from eke.serve.configuration import Choice
+from eke.serve.metrics import EVENTS, Stats
 from eke.serve.options import Options
-from eke.serve.stats import EVENTS, Stats
-from eke.serve.supervisor import Supervisor
+from eke.serve.proxy import guard
+from eke.serve.proxy.gateway import Gateway
+from eke.serve.status import routes
+from eke.serve.supervision import crashes
+from eke.serve.supervision.supervisor import Supervisor
 
 GRACE = 10  # seconds that requests get to finish in, at a stop
 
@@ -52,14 +54,14 @@ async def listening(
         if (refused := guard.refusal(request, options)) is not None:
             stats.turned_away(refused.status)
             return refused
-        own = await status.answer(request, gateway)
+        own = await routes.answer(request, gateway)
         return await gateway.handle(request) if own is None else own
 
     async with contextlib.AsyncExitStack() as stack:
         port = await _listen(stack, handle, options)
         (folder := data_dir("logs", f"serve-{port}")).chmod(0o700)
-        log = stack.enter_context(contextlib.closing(RollingLog(folder / "engine.log")))
-        stats = Stats(folder, progress, deaths.recent(choice.model.path, EVENTS))
+        log = stack.enter_context(contextlib.closing(RotatingLog(folder / "engine.log")))
+        stats = Stats(folder, progress, crashes.recent(choice.model.path, EVENTS))
         stack.callback(stats.close)
         session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True),

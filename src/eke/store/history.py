@@ -18,7 +18,7 @@ from eke.hardware import Machine
 from eke.measure import Measurement, Trial, Workload
 from eke.model import Model
 from eke.settings import Settings
-from eke.store.records import Entry, Profile, Run, entry_from, particulars, run_from, settings_from
+from eke.store.records import Entry, Profile, Run, entry_from, particulars, run_from
 from eke.store.schema import migrate
 from eke.store.staleness import Stamp, changes_since, stamp
 
@@ -74,7 +74,7 @@ class History:
                 "trials",
                 run=run,
                 finished=_now(),
-                settings=json.dumps(asdict(trial.settings)),
+                settings=json.dumps(trial.settings.stored()),
                 status=trial.status,
                 t_pp=taken and taken.t_pp,
                 t_tg=taken and taken.t_tg,
@@ -107,7 +107,7 @@ class History:
                     "SELECT coalesce(?, model_id), machine_id, id, ?, ?, ? FROM runs WHERE id = ?",
                     (
                         winner and winner["model_id"],
-                        json.dumps(asdict(best)),
+                        json.dumps(best.stored()),
                         taken.t_pp,
                         taken.t_tg,
                         run,
@@ -156,7 +156,7 @@ class History:
         run = run_from(self._select(f"{_RUNS} WHERE id = ?", row["run"])[0])
         return Profile(
             run.id,
-            settings_from(row["settings"]),
+            Settings.from_stored(json.loads(row["settings"])),
             Measurement(run.workload, row["t_pp"], row["t_tg"]),
             Path(run.stamp["engine_path"]),
             run.stamp["engine_id"],

@@ -57,12 +57,6 @@ class Entry:
 _STATE: TypeAdapter[State | None] = TypeAdapter(State | None)
 
 
-def settings_from(text: str) -> Settings:
-    fields = json.loads(text)
-    lists = {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
-    return Settings(**(fields | lists))
-
-
 def particulars(trial: Trial) -> str:
     """What has no column of its own."""
     taken = asdict(trial.measurement) if trial.measurement else {}
@@ -82,7 +76,7 @@ def entry_from(row: Mapping[str, Any]) -> Entry:
         workload = Workload(**json.loads(row["workload"]))
         taken = Measurement(workload, row["t_pp"], row["t_tg"], **more.get("taken", {}))
     trial = Trial(
-        settings_from(row["settings"]),
+        Settings.from_stored(json.loads(row["settings"])),
         row["status"],
         taken,
         row["detail"],

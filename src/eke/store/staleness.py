@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from eke.engine import Engine
-from eke.engine.probe import SERVER, identity_of
+from eke.engine.binary.probe import SERVER, identity_of
 from eke.errors import BadInput
 from eke.hardware import Machine
 from eke.model import Model, read_model

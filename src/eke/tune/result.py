@@ -10,9 +10,9 @@ from eke.measure import Measurement
 from eke.measure.answers import Drift
 from eke.measure.stats import Estimate
 from eke.settings import Settings
-from eke.tune.candidate import Setup
-from eke.tune.headroom import Headroom
-from eke.tune.outcome import Outcome, Step
+from eke.tune.checks.headroom import Headroom
+from eke.tune.search.outcome import Outcome, Step
+from eke.tune.space.candidate import Setup
 
 Checked = tuple[Drift, float]  # and its limit
 _FIGURES = ("speed_pp", "speed_tg", "turn_seconds", "wait_seconds", "acceptance", "drafted")
@@ -83,7 +83,7 @@ class Tuning:
 
 def _figures(taken: Measurement | None, settings: Settings) -> dict[str, Any]:
     figures = {name: taken and getattr(taken, name) for name in _FIGURES}
-    return figures | {"first_token_warm": taken and taken.t_pp, "settings": asdict(settings)}
+    return figures | {"first_token_warm": taken and taken.t_pp, "settings": settings.stored()}
 
 
 def _side(taken: Measurement, settings: Settings, side: Side | None) -> dict[str, Any]:

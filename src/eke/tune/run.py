@@ -4,7 +4,8 @@ import contextlib
 import time
 from dataclasses import replace
 
-from eke.engine import Engine, snapshots
+from eke.engine import Engine
+from eke.engine.snapshots import slot_files
 from eke.findings import Finding
 from eke.hardware import Machine, detect_machine
 from eke.measure import Workload
@@ -14,12 +15,12 @@ from eke.progress import QUIET, Progress
 from eke.settings import Settings, check_range
 from eke.store import History, Run
 from eke.store.staleness import stamp
-from eke.tune.bench import RealBench, past
-from eke.tune.brief import Choices, prepare
-from eke.tune.fitting import Fitter
+from eke.tune.problem import Choices, prepare
 from eke.tune.result import Tuning
-from eke.tune.search import Past
-from eke.tune.sitting import Sitting
+from eke.tune.search.evidence import Past
+from eke.tune.session import Session
+from eke.tune.space.resolve import Resolver
+from eke.tune.trials import EngineBench, past
 
 DEFAULT_BUDGET = 900
 
@@ -51,38 +52,31 @@ def tune(
     stock attention. `quick` goes after large gains only. The last run with the same arguments is
     resumed if it was cut short; `resume` makes that always or never.
     """
-    settings, choices, machine = (
-        settings or Settings(),
-        choices or Choices(),
-        machine or detect_machine(),
-    )
+    settings, choices = settings or Settings(), choices or Choices()
+    machine = machine or detect_machine()
     check_range("the budget", budget, 1, 1 << 20)
     started = time.monotonic()
-    brief = prepare(engine, model, settings, workload or Workload(), choices, machine, progress)
+    problem = prepare(engine, model, settings, workload or Workload(), choices, machine, progress)
 
     with History() as history, contextlib.ExitStack() as stack:
-        folder = stack.enter_context(snapshots.lasting_folder(brief.question))
-        alike = history.runs(question=brief.question)
+        question = next(
+            (q for q in problem.questions if history.runs(question=q)), problem.questions[0]
+        )
+        folder = stack.enter_context(slot_files.lasting_folder(question))
+        alike = history.runs(question=question)
         resumed = _to_resume(alike, resume) if folder else None  # else that run is still going
-        earlier = _sittings(history, alike, resumed)
+        earlier = _sessions(history, alike, resumed)
         if resumed:
             progress.note(f"Resuming run {resumed.id}, with {sum(map(len, earlier))} trials.")
-        folder = folder or stack.enter_context(snapshots.snapshot_folder())
-        timer = TurnTimer(engine, model, brief.workload, folder, started + budget, brief.script)
-        run = history.start_run(
-            "tune",
-            model,
-            machine,
-            engine,
-            brief.workload,
-            brief.question,
-            resumed.id if resumed else None,
-        )
-        bench = RealBench(timer, Fitter(brief.stock), history, run, earlier, progress)
+        folder = folder or stack.enter_context(slot_files.snapshot_folder())
+        timer = TurnTimer(engine, model, problem.workload, folder, started + budget, problem.script)
+        resumes = resumed.id if resumed else None
+        run = history.start_run("tune", model, machine, engine, problem.workload, question, resumes)
+        bench = EngineBench(timer, Resolver(problem.inventory), history, run, earlier, progress)
         with contextlib.closing(timer):
-            sitting = Sitting(brief, settings, choices, machine, bench)
-            outcome = sitting.search(earlier, quick)
-        result = _keep(history, sitting.result(outcome, started), alike, machine)
+            session = Session(problem, settings, choices, machine, bench)
+            outcome = session.search(earlier, quick)
+        result = _keep(history, session.result(outcome, started), alike, machine)
         if outcome.interrupted:
             raise Interrupted(result)
     return result
@@ -95,13 +89,13 @@ def _to_resume(alike: list[Run], resume: bool | None) -> Run | None:
     return alike[0] if resume or cut_short else None
 
 
-def _sittings(history: History, alike: list[Run], last: Run | None) -> list[list[Past]]:
+def _sessions(history: History, alike: list[Run], last: Run | None) -> list[list[Past]]:
     """The oldest first."""
-    sittings: list[list[Past]] = []
+    sessions: list[list[Past]] = []
     while last:
-        sittings.insert(0, [past(entry) for entry in history.entries(last.id)])
+        sessions.insert(0, [past(entry) for entry in history.entries(last.id)])
         last = next((run for run in alike if run.id == last.resumes), None)
-    return sittings
+    return sessions
 
 
 def _keep(history: History, result: Tuning, alike: list[Run], machine: Machine) -> Tuning:

@@ -10,7 +10,7 @@ from typing import Literal
 from eke.engine.build import tools
 from eke.engine.build.source import Source
 from eke.engine.build.toolkit import cuda_options
-from eke.engine.build.tools import Need
+from eke.engine.build.tools import Prerequisite
 from eke.errors import BadInput
 from eke.files import data_path
 from eke.hardware import Machine, memory
@@ -49,13 +49,13 @@ class Recipe:
     source: Source
     backend: str
     options: tuple[str, ...]
-    needs: tuple[Need, ...]
+    needs: tuple[Prerequisite, ...]
     jobs: int
     variants: tuple[str, ...] = ("",)  # "mmq" is the other
     notes: tuple[str, ...] = ()
 
     @property
-    def missing(self) -> list[Need]:
+    def missing(self) -> list[Prerequisite]:
         return [need for need in self.needs if need.found is None]
 
     @property

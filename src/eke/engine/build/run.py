@@ -10,14 +10,14 @@ from pathlib import Path
 import psutil
 from filelock import FileLock, Timeout
 
+from eke.engine.binary.install import RECEIPT
+from eke.engine.binary.probe import SERVER, probe
 from eke.engine.build.recipe import PROGRAMS, Recipe
-from eke.engine.install import RECEIPT
-from eke.engine.probe import SERVER, probe
-from eke.engine.process import Process
+from eke.engine.process.child import Process
 from eke.errors import EkeError, EngineError
 from eke.files import check_room, data_dir, replacing
 from eke.hardware import Machine
-from eke.hardware.peak import family
+from eke.hardware.processes import process_tree
 from eke.hardware.sizes import GIB
 from eke.progress import QUIET, Progress
 
@@ -121,9 +121,7 @@ def _programs(build: Path) -> list[str]:
 
 def _stop(process: Process) -> None:
     """Ninja gives each compiler a process group of its own, which the tether does not reach."""
-    compilers = []
-    with contextlib.suppress(psutil.Error):
-        compilers = [] if process.ended() else family(process.pid)
+    compilers = [] if process.ended() else process_tree(process.pid)
     process.stop()
     for member in compilers:
         with contextlib.suppress(psutil.Error):

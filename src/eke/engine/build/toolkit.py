@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from eke.engine import nccl
-from eke.engine.build.tools import Need, compiler
-from eke.engine.cuda import Release, newest_major
+from eke.engine.binary import nccl
+from eke.engine.binary.cuda import Release, newest_major
+from eke.engine.build.tools import Prerequisite, compiler
 from eke.hardware import Gpu
 from eke.hardware.commands import output
 
@@ -64,11 +64,11 @@ def toolkits() -> list[Toolkit]:
     return sorted(found, key=lambda toolkit: toolkit.release, reverse=True)
 
 
-def cuda_options(gpus: Sequence[Gpu]) -> tuple[Need, list[str], list[str]]:
+def cuda_options(gpus: Sequence[Gpu]) -> tuple[Prerequisite, list[str], list[str]]:
     """What is needed, CMake's options, and notes."""
     if not gpus:
         fix = "No NVIDIA card answers. Install its driver, or choose another --backend."
-        return Need("CUDA toolkit", None, fix), [], []
+        return Prerequisite("CUDA toolkit", None, fix), [], []
     objections: dict[Release, str] = {}
     driver = min(gpu.driver_cuda for gpu in gpus)
     for toolkit in sorted(toolkits(), key=lambda toolkit: toolkit.release > driver):
@@ -81,14 +81,14 @@ def cuda_options(gpus: Sequence[Gpu]) -> tuple[Need, list[str], list[str]]:
             ]
             sharing, note = _nccl_options(toolkit)
             notes = [note] * (len(gpus) > 1 or len(sharing) > 1)
-            return Need("CUDA toolkit", str(toolkit)), [*options, *host, *sharing], notes
+            return Prerequisite("CUDA toolkit", str(toolkit)), [*options, *host, *sharing], notes
         objection = objection or "works with no installed C++ compiler"
         objections.setdefault(toolkit.release, f"{toolkit} {objection}")
     why = "; ".join(objections.values()) or "No CUDA toolkit is installed"
     major = newest_major(gpus)
     wanted = "CUDA 12.8 or later" if major == 12 and gpus[0].compute[0] >= 10 else f"CUDA {major}"
     fix = f"{why}. Install the whole toolkit of {wanted}, or use --backend vulkan."
-    return Need("CUDA toolkit", None, fix), [], []
+    return Prerequisite("CUDA toolkit", None, fix), [], []
 
 
 def _number(gpu: Gpu) -> int:

@@ -18,7 +18,7 @@ _VULKAN_RELEASE = 272  # brought VK_EXT_layer_settings; Debian 12 and Ubuntu 22.
 
 
 @dataclass(frozen=True)
-class Need:
+class Prerequisite:
     name: str
     found: str | None
     fix: str = ""  # the cause and the cure, if it was not found
@@ -29,20 +29,20 @@ def program(name: str) -> str | None:
     return shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts"))
 
 
-def cmake() -> Need:
+def cmake() -> Prerequisite:
     path = program("cmake")
     said = re.search(r"version (\d+)\.(\d+)", output([path, "--version"]) if path else "")
     suits = said and (int(said[1]), int(said[2])) >= _CMAKE
     fix = "CMake 3.21 or later is missing. Install it, as with pip install cmake."
-    return Need("CMake", path if suits else None, fix)
+    return Prerequisite("CMake", path if suits else None, fix)
 
 
-def git() -> Need:
+def git() -> Prerequisite:
     fix = "git is missing. Install it, or give an archive with --source."
-    return Need("git", shutil.which("git"), fix)
+    return Prerequisite("git", shutil.which("git"), fix)
 
 
-def compiler() -> Need:
+def compiler() -> Prerequisite:
     system = platform.system()
     named = shlex.split(os.environ.get("CXX", ""), posix=system != "Windows")[:1]
     paths = filter(None, map(shutil.which, named or ("c++", "g++", "clang++")))
@@ -53,7 +53,7 @@ def compiler() -> Need:
         "Windows": "Install Visual Studio's Build Tools, with C++.",
         "Darwin": "Run xcode-select --install.",
     }.get(system, "Install g++, as with apt install build-essential.")
-    return Need("C++ compiler", found, f"There is no C++ compiler. {how}")
+    return Prerequisite("C++ compiler", found, f"There is no C++ compiler. {how}")
 
 
 def _visual_studio() -> str | None:
@@ -63,17 +63,17 @@ def _visual_studio() -> str | None:
     return output([finder, "-latest", *wanted, "-property", "installationPath"]).strip() or None
 
 
-def generator() -> tuple[Need, list[str]]:
+def generator() -> tuple[Prerequisite, list[str]]:
     """Visual Studio brings its own, and CMake finds that."""
     if platform.system() == "Windows" and (studio := _visual_studio()):
-        return Need("build tool", studio), []
+        return Prerequisite("build tool", studio), []
     if ninja := program("ninja"):
-        return Need("build tool", ninja), ["-G", "Ninja", f"-DCMAKE_MAKE_PROGRAM={ninja}"]
+        return Prerequisite("build tool", ninja), ["-G", "Ninja", f"-DCMAKE_MAKE_PROGRAM={ninja}"]
     fix = "Neither ninja nor make is installed. Install one, as with pip install ninja."
-    return Need("build tool", shutil.which("make"), fix), []
+    return Prerequisite("build tool", shutil.which("make"), fix), []
 
 
-def vulkan() -> tuple[Need, list[str]]:
+def vulkan() -> tuple[Prerequisite, list[str]]:
     """The options name what was found, so that a build begun with an older SDK is not resumed."""
     named = [
         os.environ.get("VULKAN_SDK"),
@@ -89,17 +89,19 @@ def vulkan() -> tuple[Need, list[str]]:
     found = {"glslc": glslc, "libvulkan-dev": headers, "spirv-headers": spirv}
     if lacked := " and ".join(package for package, path in found.items() if not path):
         fix = f"Vulkan's build tools are missing. Install its SDK, or {lacked}."
-        return Need("Vulkan SDK", None, fix), []
+        return Prerequisite("Vulkan SDK", None, fix), []
     assert headers
     said = re.search(rb"VK_HEADER_VERSION (\d+)", (headers / _VULKAN_HEADERS[0]).read_bytes())
     if said and int(said[1]) < _VULKAN_RELEASE:
         fix = f"Vulkan's headers in {headers} are older than 1.3.{_VULKAN_RELEASE}."
-        return Need("Vulkan SDK", None, f"{fix} Install LunarG's SDK, and set VULKAN_SDK."), []
+        return Prerequisite(
+            "Vulkan SDK", None, f"{fix} Install LunarG's SDK, and set VULKAN_SDK."
+        ), []
     options = [f"-DVulkan_INCLUDE_DIR={headers}", f"-DVulkan_GLSLC_EXECUTABLE={glslc}"]
-    return Need("Vulkan SDK", glslc), options
+    return Prerequisite("Vulkan SDK", glslc), options
 
 
-def hip() -> tuple[Need, list[str]]:
+def hip() -> tuple[Prerequisite, list[str]]:
     rocm = Path(os.environ.get("ROCM_PATH") or os.environ.get("HIP_PATH") or "/opt/rocm")
 
     def ask(name: str, *words: str) -> str:
@@ -113,4 +115,4 @@ def hip() -> tuple[Need, list[str]]:
     fix = "ROCm is missing, or sees no card. Install it, or use --backend vulkan."
     options = [f"-DCMAKE_HIP_COMPILER={clang}", f"-DGPU_TARGETS={';'.join(cards)}"]
     options.append(f"-DCMAKE_PREFIX_PATH={ask('hipconfig', '-R') or rocm}")
-    return Need("ROCm", clang if cards else None, fix), options
+    return Prerequisite("ROCm", clang if cards else None, fix), options

@@ -1,0 +1,78 @@
+"""Spells Settings as llama-server's flags."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from eke.engine.args.kernel_switch import kernel_switch
+from eke.engine.binary.probe import Engine
+from eke.errors import BadInput
+from eke.model import Model
+from eke.settings import ENGINE_FLAGS, Settings, engine_args
+
+HEXAGON_SPLIT = ("GGML_HEXAGON_FA_SPLIT", "GGML_HEXAGON_FA_HEAD_SPLIT")  # builds read either one
+_RESERVED = ("--host", "--port", "-m", "--model", "--slot-save-path", "--api-key", "--api-prefix")
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: tuple[str, ...]
+    env: Mapping[str, str]
+
+    def shell(self, powershell: bool = os.name == "nt") -> str:
+        """One line to paste into sh, bash or zsh, or into PowerShell."""
+        if not powershell:
+            settings = [f"{key}={shlex.quote(value)}" for key, value in self.env.items()]
+            return " ".join([*settings, *map(shlex.quote, self.argv)])
+
+        def quote(word: str) -> str:
+            # PowerShell also ends a string at typographic single quotes.
+            return "'" + re.sub("(['\u2018-\u201b])", r"\1\1", word) + "'"
+
+        settings = [f"$env:{key} = {quote(value)};" for key, value in self.env.items()]
+        return " ".join([*settings, "&", *map(quote, self.argv)])
+
+
+def server_command(engine: Engine, model: Model, settings: Settings) -> Command:
+    """The llama-server command for these settings, without host and port."""
+    check_supported(engine, settings)
+    argv = [str(engine.server), "-m", str(model.path), *_spelled(settings, engine)]
+    env = engine.env
+    if "eke" in (settings.attention, settings.kernels):
+        kernel_env, kernel_args = kernel_switch(engine, settings)
+        env |= kernel_env
+        argv += kernel_args
+    if settings.hexagon_head_split is not None:
+        env |= dict.fromkeys(HEXAGON_SPLIT, str(int(settings.hexagon_head_split)))
+    return Command((*argv, *settings.extra), env)
+
+
+def settings_args(settings: Settings, engine: Engine | None = None) -> tuple[str, ...]:
+    """The flags alone, as `engine` spells them or else as recent builds do."""
+    return (*_spelled(settings, engine), *settings.extra)
+
+
+def _spelled(settings: Settings, engine: Engine | None) -> list[str]:
+    values = {name: getattr(settings, name) for name in ("context", "slots", *ENGINE_FLAGS)}
+    if settings.attention == "eke":
+        values["flash_attn"] = "on"
+    if engine and not engine.support.flash_attn_takes_value:
+        values["flash_attn"] = values["flash_attn"] == "on"
+    return list(engine_args(values, engine.support.flags if engine else ()))
+
+
+def check_supported(engine: Engine, settings: Settings) -> None:
+    support = engine.support
+    for name, flags in ENGINE_FLAGS.items():
+        value = getattr(settings, name)
+        if value is not None and value is not False and support.flags.isdisjoint(flags):
+            raise BadInput(f"This llama.cpp has no {flags[0]}. Drop it, or use another --engine.")
+    for kind in (settings.cache_k, settings.cache_v):
+        if kind is not None and support.cache_types and kind not in support.cache_types:
+            known = ", ".join(support.cache_types)
+            raise BadInput(f"This llama.cpp has no cache type {kind!r}. Choose from: {known}.")
+    for word in settings.extra:
+        if word in _RESERVED:
+            raise BadInput(f"eke manages {word} for its own engine processes. Drop it.")

@@ -1,0 +1,58 @@
+"""A llama-server command in the forms that shells and other programs take."""
+
+import os
+import re
+import shlex
+import subprocess
+from typing import Literal
+
+from eke.engine.args.command import Command
+from eke.errors import BadInput
+
+Format = Literal["shell", "powershell", "llama-swap", "preset"]
+_FLAG = re.compile(r"--?[A-Za-z][\w-]*")
+_LISTS = ("ot", "override-tensor", "override-kv", "lora", "lora-scaled")  # joined by commas
+
+
+def export(command: Command, form: Format, name: str, windows: bool = os.name == "nt") -> str:
+    """`name` is what clients will ask for as the model."""
+    if not re.fullmatch(r"\w[\w.+/@-]*", name):
+        raise BadInput(f"{name!r} cannot name a model. Give --name letters, digits, . and -.")
+    if form == "llama-swap":
+        return _llama_swap(command, name, windows)
+    if form == "preset":
+        return _preset(command, name, windows)
+    return command.shell(powershell=form == "powershell")
+
+
+def _refuse(words: tuple[str, ...], pattern: str, where: str) -> None:
+    for word in words:
+        if found := re.search(pattern, word):
+            raise BadInput(f"{where} cannot hold the {found[0]!r} in {word!r}. Use --format shell.")
+
+
+def _llama_swap(command: Command, name: str, windows: bool) -> str:
+    import yaml
+
+    env = [f"{key}={value}" for key, value in command.env.items()]
+    _refuse((*command.argv, *env), r"\$\{[\w.-]+\}|[\r\n]", "A llama-swap entry")
+    line = (subprocess.list2cmdline if windows else shlex.join)(command.argv)
+    entry = {"cmd": line + " --port ${PORT}"} | ({"env": env} if env else {})
+    return yaml.safe_dump({"models": {name: entry}}, allow_unicode=True, width=1 << 20).rstrip()
+
+
+def _preset(command: Command, name: str, windows: bool) -> str:
+    """For --models-preset. The format has no quoting, and no place for the environment."""
+    server, *words = command.argv
+    _refuse(tuple(words), r"[;#\r\n]|^\s|\s$", "A preset")
+    values: dict[str, str] = {}
+    for before, word, after in zip(["", *words], words, [*words[1:], "-x"], strict=False):
+        key, value = word.lstrip("-"), "true" if _FLAG.fullmatch(after) else after
+        if _FLAG.fullmatch(word):
+            values[key] = f"{values[key]},{value}" if key in values and key in _LISTS else value
+        elif not _FLAG.fullmatch(before):
+            raise BadInput(f"A preset cannot give {word!r} as a second value. Use --format shell.")
+    router = Command((server, "--models-preset", "models.ini"), command.env).shell(windows)
+    _refuse((router,), r"[\r\n]", "A preset")
+    lines = [f"{key} = {value}" for key, value in values.items()]
+    return "\n".join(["; Save this as models.ini, and start:", f"; {router}", f"[{name}]", *lines])

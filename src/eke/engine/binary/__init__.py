@@ -1,0 +1,1 @@
+"""Finds or installs a llama.cpp build, and probes what it can do."""

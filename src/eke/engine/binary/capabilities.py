@@ -1,0 +1,63 @@
+"""How a build spends memory, where builds differ."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from eke.engine.binary.strings import holds
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """The defaults are those of b9222, whose buffers are larger than later builds'."""
+
+    # Reserves logits only for the tokens that it samples, builds the attention mask in f16, and
+    # leaves out MTP layers that it will not run. Others give MTP the model's own cache types.
+    lean: bool = False
+    mixes_cache_types: bool = False  # on CUDA, where others send that attention to the CPU
+    # Runs layers that share a cache for the sampled tokens only, and sends another device all the
+    # per-layer embeddings again for each of its layers.
+    skips_shared_layers: bool = False
+    pipelines_rpc: bool = False
+    multiplies_hybrid_cache: bool = False  # by the slots: a fault mended in February 2026
+    expert_cache: bool = False  # has --moe-cache-mib
+    blas: bool = True  # and so converts a matrix to floats to multiply by it
+    draft_depth: int = 16
+    checkpoints: int = 32  # for each slot
+    prompt_cache_mib: int = 8192
+    saves_draft: bool = False  # a saved slot holds the draft's cache too
+
+
+def read_capabilities(help_text: str, flags: frozenset[str], files: Sequence[Path]) -> Capabilities:
+    """`files` are the server and its libraries."""
+    expert_cache = "--moe-cache-mib" in flags
+
+    def default(*names: str) -> int:
+        found = re.search(rf"(?:{'|'.join(names)})\b[^(]*\(default:\s+(\d+)", help_text)
+        return int(found[1]) if found else 0
+
+    return Capabilities(
+        # No flag shows this, but such builds log the setting.
+        lean=_mentioned(files, "n_outputs_max"),
+        multiplies_hybrid_cache=lacks_architecture(files, "qwen35"),  # which came in the same week
+        mixes_cache_types=expert_cache,  # these three are older than that flag
+        skips_shared_layers=expert_cache,
+        pipelines_rpc=expert_cache,
+        expert_cache=expert_cache,
+        saves_draft=_mentioned(files, "incomplete draft state"),
+        blas=any("blas" in path.name for path in files),
+        draft_depth=default("--spec-draft-n-max", "--draft-max") or Capabilities.draft_depth,
+        checkpoints=default("--ctx-checkpoints", "--swa-checkpoints"),
+        prompt_cache_mib=default("--cache-ram"),
+    )
+
+
+def lacks_architecture(files: Sequence[Path], name: str) -> bool:
+    """Whether the build is sure to refuse it. One that only wraps another gives no answer."""
+    return not _mentioned(files, f"{name}\0") and _mentioned(files, "gptneox\0")
+
+
+def _mentioned(files: Sequence[Path], text: str) -> bool:
+    ours = sorted((p for p in files if "llama" in p.name), key=lambda p: len(p.name.split(".")[0]))
+    return any(holds(path, text.encode()) for path in ours)  # libllama first

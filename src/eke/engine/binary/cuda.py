@@ -1,0 +1,50 @@
+"""Which of conda-forge's CUDA builds can drive the cards in this machine."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from eke.engine.binary.strings import search
+from eke.hardware import Gpu
+
+Release = tuple[int, int]
+TURING = (7, 5)
+
+
+def release_of(build: str) -> Release | None:
+    """The CUDA release in a build string: (12, 9) for cuda129_heccb243_0."""
+    match = re.match(r"cuda(\d\d)(\d)", build)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def newest_major(gpus: Sequence[Gpu]) -> int:
+    """A driver runs later releases of its own major version, though not their PTX."""
+    driver = min(gpu.driver_cuda[0] for gpu in gpus)
+    # CUDA 13 dropped Maxwell, Pascal and Volta.
+    return min(driver, 12) if min(gpu.compute for gpu in gpus) < TURING else driver
+
+
+def releases_to_try(offered: Iterable[Release], gpus: Sequence[Gpu]) -> list[Release]:
+    """Best first."""
+    driver = min(gpu.driver_cuda for gpu in gpus)
+    possible = {release for release in offered if release[0] <= newest_major(gpus)}
+    return sorted(possible, key=lambda release: (release <= driver, release), reverse=True)
+
+
+def oldest_compute(prefix: Path) -> tuple[int, int] | None:
+    """The oldest card that an unpacked build has code for, or None if it does not say.
+
+    The CUDA release is not enough: conda-forge's 12.9 builds have nothing below compute 8.0.
+    """
+    libraries = (p for p in prefix.rglob("*ggml-cuda.*") if p.suffix in (".so", ".dll"))
+    return min((found for p in libraries for found in architectures(p)), default=None)
+
+
+def architectures(library: Path) -> list[tuple[int, int]]:
+    """ggml keeps them as a string for system_info, such as "800,860,890". It misses a lone one."""
+    found = search(library, rb"\0(\d{2,3}0(?:,\d{2,3}0)+)\0")
+    return parse_architectures(found[0]) if found else []
+
+
+def parse_architectures(text: str) -> list[tuple[int, int]]:
+    return [divmod(int(number) // 10, 10) for number in text.split(",")]

@@ -1,0 +1,58 @@
+"""Finds an engine: the one given, else the one on PATH, else one that eke installs."""
+
+import os
+import shutil
+from pathlib import Path
+
+from eke.engine.binary.install import install_engine, installed_engines
+from eke.engine.binary.probe import SERVER, Engine, probe
+from eke.errors import BadInput
+from eke.hardware import Machine, detect_machine
+from eke.progress import QUIET, Progress
+
+# Where llama-server is in a conda prefix, a build tree and the official archives.
+_LAYOUTS = (".", "bin", "Library/bin", "build/bin", "bin/Release", "build/bin/Release")
+
+
+def open_engine(
+    path: Path | str | None = None, machine: Machine | None = None, progress: Progress = QUIET
+) -> Engine:
+    """`path` is a folder with llama.cpp's programs, or its parent. None takes the default."""
+    machine = machine or detect_machine()
+    if path is not None:
+        folder = programs_in(Path(path))
+    else:
+        folder = next(iter(list_engines()), None) or programs_in(install_engine(machine, progress))
+    progress.doing("Probing the engine")
+    return probe(folder, machine)
+
+
+def list_engines() -> list[Path]:
+    """The folders of the engines that eke can see, the default first. Installs nothing."""
+    on_path = shutil.which(SERVER)
+    folders = [Path(on_path).absolute().parent] if on_path else []
+    folders += [folder for prefix in installed_engines() for folder in _search(prefix)]
+    return list(dict.fromkeys(folders))
+
+
+def programs_in(given: Path) -> Path:
+    root = Path(os.path.normpath(given.expanduser().absolute()))
+    if root.name == SERVER and root.is_file():
+        root = root.parent
+    found = _search(root)
+    if not found and root.is_dir():
+        found = [folder for child in sorted(root.iterdir()) for folder in _search(child)]
+    if not found:
+        raise BadInput(f"There is no {SERVER} in {root}. Give the folder of llama.cpp's programs.")
+    if len(found) > 1:
+        raise BadInput(f"{root} holds {len(found)} engines. Give one of them, such as {found[0]}.")
+    if not os.access(found[0] / SERVER, os.X_OK):
+        raise BadInput(f"{found[0] / SERVER} is not executable. Run chmod +x on it.")
+    return found[0]
+
+
+def _search(root: Path) -> list[Path]:
+    """The first layout that `root` has, as a list of one or none."""
+    # Unlike Path.is_file, this takes a folder that may not be read as a plain no.
+    found = [root / sub for sub in _LAYOUTS if os.path.isfile(root / sub / SERVER)]  # noqa: PTH113
+    return found[:1]

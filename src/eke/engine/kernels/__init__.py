@@ -1,0 +1,1 @@
+"""Checks eke's kernels against an engine, and decides when to use them."""

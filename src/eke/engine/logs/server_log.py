@@ -1,0 +1,73 @@
+"""Reads llama.cpp's devices, its chosen settings and its cause of failure from its output."""
+
+import re
+from dataclasses import dataclass, field
+
+NO_CAUSE = "it gave no reason"
+# This would be too rash for a whole log, but serves for the last lines of a process that died.
+NO_MEMORY = r"out ?of ?(device|host)? ?memory|bad_alloc|(failed|unable) to allocate"
+_PREFIX = re.compile(r"^\d+\.\d\d\.\d{3}\.\d{3} [A-Z] ")
+# Most telling first. The dry run of --fit repeats a later error in vaguer words.
+_CAUSES = (
+    rf"GGML_ASSERT|CUDA error|{NO_MEMORY}|what\(\):",
+    r"^error|error loading model:|error while loading shared|not loaded|failed to initiali[sz]e",
+    r"error|failed|couldn't",
+)
+
+
+@dataclass(frozen=True)
+class ListedDevice:
+    name: str
+    description: str
+    memory_bytes: int
+    free_bytes: int | None = field(default=None, compare=False)
+
+
+def cause(log: str, vague: bool = True) -> str:
+    """The line that best explains a death. With `vague`, any that speaks of an error will do."""
+    lines = [_PREFIX.sub("", line).strip() for line in log.splitlines() if line.strip()]
+    for pattern in _CAUSES if vague else _CAUSES[:1]:
+        for line in lines[-200:]:
+            if re.search(pattern, line, re.IGNORECASE):
+                return line[:240].rstrip(".")
+    return NO_CAUSE
+
+
+def cut_short(log: str) -> bool:
+    """Whether a server that gave up loading left before it had said why.
+
+    Some builds exit without waiting for the thread that writes their log.
+    """
+    last = log.rstrip().rpartition("\n")[2]
+    return "exiting due to" not in log and (cause(log) == NO_CAUSE or bool(_PREFIX.match(last)))
+
+
+def devices(listing: str) -> tuple[ListedDevice, ...]:
+    """The GPUs in the output of --list-devices, which also has accelerators with no memory."""
+    found = re.findall(r"^ +(\S+): (.*) \((\d+) MiB, (\d+) MiB free\)", listing, re.MULTILINE)
+    return tuple(
+        ListedDevice(name, text, int(mib) << 20, int(free) << 20)
+        for name, text, mib, free in found
+        if int(mib)
+    )
+
+
+def system_info(log: str) -> tuple[int, frozenset[str]] | None:
+    """The default thread count and what the build has switched on."""
+    match = re.search(r"system_info: n_threads = (\d+)(.*)", log)
+    if not match:
+        return None
+    return int(match[1]), frozenset(re.findall(r"\b([A-Z][A-Z0-9_]*) = 1\b", match[2]))
+
+
+def all_layers_offloaded(log: str) -> bool:
+    """By the last load in the log; --fit makes dry runs before it. Ask only with a GPU present."""
+    counts = re.findall(r"offloaded (\d+)/(\d+) layers", log)
+    return bool(counts) and counts[-1][0] == counts[-1][1]
+
+
+def flash_attention_on(log: str) -> bool:
+    """What the engine settled on."""
+    states = re.findall(r"(?:flash_attn +=|Flash Attention (?:[\w ]+, set to)?) *(\w+)", log)
+    known = [state for state in states if state in ("0", "1", "enabled", "disabled")]
+    return not known or known[-1] in ("1", "enabled")

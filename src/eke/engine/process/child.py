@@ -1,0 +1,162 @@
+"""One engine process's life: its environment, its log and its end."""
+
+import contextlib
+import os
+import shlex
+import subprocess
+import threading
+import time
+import uuid
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import IO, Self
+
+from eke.engine.logs import server_log
+from eke.engine.process.exit_codes import describe_exit
+from eke.engine.process.group import ProcessGroup
+from eke.engine.process.rotating_log import RotatingLog
+from eke.errors import EngineError, EngineTimeout
+from eke.files import data_dir
+
+# These would change a run behind the back of its Settings.
+_WITHHELD = ("LLAMA_ARG_", "LLAMA_LOG_", "LLAMA_API_KEY", "GGML_BACKEND_PATH", "EKE_FA_")
+LOAD_TRIES = 5  # on a busy machine, a third of failed loads may leave no reason
+_SOON = 15  # seconds; a longer load is too costly to repeat just to learn why it failed
+_REMEMBERED = 2000  # lines, from each end of a rolling log
+
+
+class Process:
+    """A running program whose whole output goes to a log file of its own, or to `output`."""
+
+    def __init__(
+        self, argv: Sequence[str], env: Mapping[str, str], output: RotatingLog | None = None
+    ) -> None:
+        stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+        self.log_path = output.path if output else data_dir("logs") / f"{stamp}.log"
+        self._argv, self._env, self._output = argv, env, output
+        self._tries_left, self._lock = LOAD_TRIES, threading.Lock()
+        self._pump: threading.Thread | None = None
+        self._launch()
+
+    def _launch(self) -> None:
+        shown = (f"{key}={value}" for key, value in self._env.items() if key != "LLAMA_API_KEY")
+        command = f"$ {shlex.join([*shown, *self._argv])}"
+        self._started, self._tries_left = time.monotonic(), self._tries_left - 1
+        if output := self._output:
+            output.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {command}")
+            self._head, self._tail = list[str](), deque[str](maxlen=_REMEMBERED)
+            self._start(self._argv, self._env, subprocess.PIPE)
+            self._pump = threading.Thread(target=self._copy, args=[output], daemon=True)
+            self._pump.start()
+        else:
+            with self.log_path.open("ab", buffering=0) as log:
+                log.write(os.fsencode(f"{command}\n"))
+                self._log_start = log.tell()
+                self._start(self._argv, self._env, log)
+
+    def _start(self, argv: Sequence[str], env: Mapping[str, str], sink: IO[bytes] | int) -> None:
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(_WITHHELD)}
+        group = ProcessGroup()
+        try:
+            self._child = group.start(
+                list(argv),
+                env={**inherited, **env},
+                stdin=subprocess.DEVNULL,
+                stdout=sink,
+                stderr=subprocess.STDOUT,
+            )
+        except OSError as error:
+            group.cut()
+            raise EngineError(
+                f"Cannot run {argv[0]} ({error.strerror}). Use a build for this system."
+            ) from error
+        self._group: ProcessGroup | None = group
+
+    def _copy(self, output: RotatingLog) -> None:
+        assert self._child.stdout
+        with self._child.stdout as pipe:
+            while data := pipe.readline(1 << 14):
+                output.write(line := data.decode(errors="replace").rstrip("\r\n"))
+                (self._head if len(self._head) < _REMEMBERED else self._tail).append(line[:1000])
+
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._child.returncode
+
+    def log(self) -> str:
+        """From a rolling log, only this process's first and last lines."""
+        if not self._pump:
+            return self.log_path.read_bytes()[self._log_start :].decode(errors="replace")
+        if self.exit_code is not None:
+            self._pump.join(1)
+        return "\n".join([*self._head, *self._tail.copy()])
+
+    def run_again(self) -> bool:
+        """Starts it again if it gave up loading before its log had said why, as some builds do."""
+        with self._lock:
+            cheap = self._tries_left and time.monotonic() - self._started < _SOON
+            silent = cheap and self.exit_code == 1 and server_log.cut_short(self.log())
+            if not (silent and self._group):
+                return False
+            self._group.cut()
+            self._group = None
+            self._launch()
+            return True
+
+    def ended(self, within: float = 0) -> bool:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._child.wait(within)
+        return self._child.returncode is not None
+
+    def failure(self, doing: str) -> EngineError:
+        """The error to raise once the process has ended unasked."""
+        return EngineError(
+            f"llama.cpp {describe_exit(self._child.returncode)} {doing}: "
+            f"{server_log.cause(self.log())}. Its log is {self.log_path}"
+        )
+
+    def overdue(self, doing: str, seconds: float) -> EngineTimeout:
+        """Kills the process, and returns the error to raise."""
+        self.stop(grace=0)
+        return EngineTimeout(
+            f"llama.cpp was stopped after {seconds:.0f} s {doing}. Its log is {self.log_path}"
+        )
+
+    def stop(self, grace: float = 5) -> None:
+        """Asks, waits, then kills the process and all that it started."""
+        with self._lock:
+            group, self._group = self._group, None
+        if group is None:
+            return
+        try:
+            if grace and not self.ended():
+                group.ask_to_stop()
+                self.ended(grace)
+        finally:
+            group.cut()
+            self._child.kill()
+            self._child.wait()
+            if self._pump:
+                self._pump.join(5)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failed: object, *_: object) -> None:
+        self.stop(grace=0 if failed else 5)
+
+
+def run(
+    argv: Sequence[str], env: Mapping[str, str], doing: str, limit: float = 120, loads: bool = False
+) -> Process:
+    """Runs a short command to its end, whatever its exit status. `loads` says it opens a model."""
+    with Process(argv, env) as process:
+        while process.ended(limit) and loads and process.run_again():
+            pass
+        if not process.ended():
+            raise process.overdue(doing, limit)
+    return process

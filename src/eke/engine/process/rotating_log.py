@@ -1,0 +1,26 @@
+"""A log for a process that runs for weeks: it rotates, and no restart truncates it."""
+
+import contextlib
+import logging
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+
+MAX_BYTES, KEPT = 8 << 20, 5
+
+
+class _Quiet(RotatingFileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk costs only the line."""
+
+
+class RotatingLog:
+    def __init__(self, path: Path, max_bytes: int = MAX_BYTES) -> None:
+        self.path = path
+        self._handler = _Quiet(path, "a", max_bytes, KEPT, "utf-8", delay=True, errors="replace")
+
+    def write(self, line: str) -> None:
+        self._handler.handle(logging.makeLogRecord({"msg": line}))
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._handler.close()

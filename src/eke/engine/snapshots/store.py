@@ -1,0 +1,175 @@
+"""Saved caches that outlive their server. A damaged or foreign one never reaches the engine.
+
+llama.cpp checks little: a short file can abort it, and zeroed bytes or another model's state give
+wrong output without an error. So each file has a manifest, which is checked before every restore.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import uuid
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from eke.engine.args.extra_args import cache_affecting_args
+from eke.engine.args.speculation import (
+    draft_cache_types,
+    has_draft_cache,
+    loses_draft_cache,
+    uses_mtp,
+)
+from eke.engine.client.server import TIME_LIMIT, Refused, Server
+from eke.engine.logs import server_log
+from eke.engine.snapshots import slot_files
+from eke.errors import BadInput
+from eke.files import replacing
+
+VERSION = 1
+MAX_BYTES = 32 << 30
+_SPARE_DISK = 1 << 30
+
+
+def layout(server: Server) -> str | None:
+    """All that decides what a saved state's bytes mean. None if a file would leave some out."""
+    settings, draft = server.settings, None
+    if loses_draft_cache(server.engine, settings):
+        return None
+    if has_draft_cache(settings):
+        model = settings.draft_model and _stamp(str(Path(settings.draft_model)))
+        draft = [uses_mtp(settings), draft_cache_types(settings), model]
+    facts = [
+        server.engine.identity,
+        server.model.identity,  # which samples the weights, and so can miss a small edit
+        [_stamp(str(shard)) for shard in server.model.shards],
+        settings.cache_k or "f16",
+        settings.cache_v or "f16",
+        server_log.flash_attention_on(
+            server.process.log()
+        ),  # only the engine knows what "auto" became
+        settings.streams,
+        settings.swa_full,
+        [[_stamp(part) for part in word.split(",")] for word in cache_affecting_args(settings)],
+        draft,
+    ]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def _stamp(word: str) -> str:
+    """A word that names a file, such as an adapter, stands for what that file holds now."""
+    for name in (word, word.rpartition(":")[0]):  # as in FILE:SCALE
+        with contextlib.suppress(OSError, ValueError):
+            if Path(name).is_file():
+                return f"{word} {Path(name).stat().st_size} {Path(name).stat().st_mtime_ns}"
+    return word
+
+
+class SnapshotStore:
+    """`folder` must be the `snapshots` of each server. Past `max_bytes` the least used files go."""
+
+    def __init__(self, folder: Path, max_bytes: int = MAX_BYTES) -> None:
+        self.folder, self.max_bytes = folder, max_bytes
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o700)
+        slot_files.remove_orphans(folder)
+
+    def save(self, server: Server, tokens: Sequence[int], limit: float = TIME_LIMIT) -> bool:
+        """Keeps slot 0, which must hold just `tokens`. A full disk costs only the snapshot."""
+        if not (name := _name(server, tokens)):
+            return False
+        with self.written(server, 0, limit) as found:
+            return bool(found and found[1] == len(tokens) and self.keep(found[0], name))
+
+    @contextlib.contextmanager
+    def written(self, server: Server, slot: int, limit: float) -> Iterator[tuple[Path, int] | None]:
+        """A whole file of the slot and its count of tokens, for the length of the block."""
+        partial, found = self.folder / f"{os.getpid()}-{uuid.uuid4().hex}.partial", None
+        try:
+            with contextlib.suppress(Refused, OSError):
+                reply = slot_files.save(server, partial.name, limit, slot)
+                if reply["n_written"] == partial.stat().st_size:
+                    found = partial, reply["n_saved"]
+            yield found
+        finally:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+    def keep(self, partial: Path, name: str, **more: object) -> bool:
+        """`more` goes into its manifest."""
+        with contextlib.suppress(OSError, BadInput):
+            if self._make_room(partial.stat().st_size):
+                manifest = _manifest(name, partial) | more
+                partial.chmod(0o600)
+                partial.replace(self.folder / f"{name}.state")
+                with replacing(self.folder / f"{name}.json") as file:
+                    file.chmod(0o600)
+                    file.write_text(json.dumps(manifest), encoding="utf-8")
+                return True
+        return False
+
+    def sound(self, name: str) -> bool:
+        """Whether the file is as its manifest says. That counts as a use."""
+        state = self.folder / f"{name}.state"
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stated = json.loads(state.with_suffix(".json").read_bytes())
+            if all(stated.get(key) == value for key, value in _manifest(name, state).items()):
+                os.utime(state)
+                return True
+        return False
+
+    def remove(self, name: str) -> None:
+        for suffix in (".json", ".state"):
+            with contextlib.suppress(OSError):
+                (self.folder / f"{name}{suffix}").unlink()
+
+    def restore(self, server: Server, tokens: Sequence[int], limit: float = TIME_LIMIT) -> bool:
+        """Puts `tokens` into slot 0 if a sound snapshot has them. One that is not is removed.
+
+        Follow it only with a longer prompt, and judge the reuse by that reply's counts.
+        """
+        if not (name := _name(server, tokens)):
+            return False
+        with contextlib.suppress(Refused):
+            return self.load(server, name, tokens[0], limit)
+        self.remove(name)
+        return False
+
+    def load(self, server: Server, name: str, any_token: int, limit: float, slot: int = 0) -> bool:
+        """Restores a snapshot, or removes it if it is damaged. The engine may raise Refused."""
+        if sound := self.sound(name):
+            slot_files.restore(server, f"{name}.state", any_token, limit, slot)
+        else:
+            self.remove(name)
+        return sound
+
+    def _make_room(self, size: int) -> bool:
+        """For a file that is on the disk already."""
+        if size > self.max_bytes:
+            return False
+        kept = sorted(self.folder.glob("*.state"), key=lambda path: path.stat().st_mtime_ns)
+
+        def crowded() -> bool:
+            over = size + sum(path.stat().st_size for path in kept) > self.max_bytes
+            return over or shutil.disk_usage(self.folder).free < _SPARE_DISK
+
+        while kept and crowded():
+            self.remove(kept.pop(0).stem)
+        return not crowded()
+
+
+def _name(server: Server, tokens: Sequence[int]) -> str | None:
+    return name_of(its, tokens) if tokens and (its := layout(server)) else None
+
+
+def name_of(its_layout: str, tokens: Sequence[int]) -> str:
+    return hashlib.sha256(json.dumps([its_layout, list(tokens)]).encode()).hexdigest()[:40]
+
+
+def _manifest(name: str, state: Path) -> dict[str, object]:
+    checksum = 0
+    with state.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+        return {"version": VERSION, "key": name, "bytes": file.tell(), "crc32": checksum}

@@ -1,0 +1,192 @@
+"""The devices that a plan may fill: this machine's, described ones, and RPC servers."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from eke.engine.binary.capabilities import Capabilities
+from eke.engine.binary.probe import Engine
+from eke.engine.client.rpc import rpc_devices
+from eke.engine.logs import server_log
+from eke.engine.logs.buffers import HOST
+from eke.errors import BadInput
+from eke.findings import Finding
+from eke.hardware import Machine, detect_machine, memory
+from eke.hardware.cards import Card, find_card, listed_card
+from eke.hardware.gpu import nvidia_free_bytes
+from eke.hardware.sizes import GIB, MIB
+from eke.plan.devices.device import Device, Rig
+from eke.settings import Settings
+
+MAX_GPUS = 16  # llama.cpp's own limit
+RAM_BANDWIDTH = 51.2e9  # two channels of DDR4-3200
+_LIBRARIES = 100 * MIB  # kernels and work space, which a backend loads on first use
+_INTEGRATED = re.compile(r"\b(U?HD|Iris|Radeon(\(TM\))?|\d{3}M|Xe) Graphics|llvmpipe|Apple")
+
+
+def survey(
+    engine: Engine | None = None,
+    settings: Settings | None = None,
+    *,
+    cards: Sequence[str] | None = None,
+    ram_bytes: int | None = None,
+    margins: Sequence[int] = (),
+    ram_bandwidth: float = RAM_BANDWIDTH,
+    machine: Machine | None = None,
+) -> Rig:
+    """This machine, with `cards` in place of its GPUs and `ram_bytes` of its RAM where given.
+
+    `margins` has one entry for all GPUs or one for each; without GPUs it is the RAM's.
+    """
+    settings, findings = settings or Settings(), list[Finding]()
+    chosen, select = settings.device_names, False
+    if cards is None:
+        machine = machine or detect_machine()
+        gpus = _engine_gpus(engine, machine) if engine else _nvml_gpus(machine)
+        findings += _unused_cards(engine, machine)
+        if chosen is None:
+            preferred = _preferred(gpus)
+            gpus, select = preferred, preferred != gpus
+    else:
+        machine, chosen = None, chosen if chosen == () else None
+        gpus = _described(cards, findings)
+    if settings.rpc:
+        if engine is None:
+            raise BadInput("--rpc needs a llama.cpp to ask the servers. Give one with --engine.")
+        gpus = [_listed(device, None) for device in rpc_devices(engine, settings.rpc)] + gpus
+    if chosen is not None:
+        gpus = _named(gpus, chosen)
+    if len(gpus) > MAX_GPUS:
+        raise BadInput(f"That makes {len(gpus)} devices. llama.cpp takes up to {MAX_GPUS}.")
+
+    ram = _ram(ram_bytes, ram_bandwidth)
+    *gpus, ram = _with_margins(gpus, ram, margins)
+    capabilities = engine.support.capabilities if engine else Capabilities()
+    return Rig(ram, tuple(gpus), capabilities, engine, machine, select, tuple(findings))
+
+
+def _margin(total: int) -> int:
+    return min(max(256 * MIB, total * 3 // 100), GIB, total // 8)
+
+
+def _with_margins(gpus: list[Device], ram: Device, margins: Sequence[int]) -> list[Device]:
+    if not margins:
+        return [*gpus, ram]
+    if len(margins) not in (1, len(gpus)):
+        raise BadInput(f"There are {len(gpus)} GPUs. Give --margin once, or once for each.")
+    if not gpus:
+        return [replace(ram, margin=margins[0])]
+    return [*(replace(g, margin=margins[i % len(margins)]) for i, g in enumerate(gpus)), ram]
+
+
+def _ram(size: int | None, bandwidth: float) -> Device:
+    if size is not None and size < 64 * MIB:
+        raise BadInput("That is next to no RAM. Write it like --ram 16G.")
+    if not 1e8 <= bandwidth <= 1e14:
+        raise BadInput(f"{bandwidth / 1e9:g} GB/s is out of range for RAM. Use 0.1 to 100000.")
+    total, available = memory.ram() if size is None else (size, size - min(size // 8, 2 * GIB))
+    system = min(total - available, total // 8, 2 * GIB)
+    return Device(
+        name=HOST,
+        description="system RAM",
+        backend="cpu",
+        total=total,
+        driver=system,
+        others=total - available - system,
+        margin=_margin(total),
+        bandwidth=bandwidth,
+    )
+
+
+def _from_card(card: Card) -> Device:
+    """An idle card. The driver's share follows what llama.cpp's logs show as free on Linux."""
+    total, since_volta = card.memory_bytes, (card.compute or (9, 0)) >= (7, 0)
+    driver = 300 * MIB + total // 80 if card.vendor == "nvidia" and since_volta else 200 * MIB
+    return Device(
+        name=card.name,
+        backend="cuda" if card.vendor == "nvidia" else "vulkan",
+        total=total,
+        driver=driver + _LIBRARIES,
+        margin=max(_margin(total), card.slow_bytes),  # so the slow part is the part left free
+        bandwidth=card.bandwidth,
+        compute=card.compute,
+    )
+
+
+def _described(names: Sequence[str], findings: list[Finding]) -> list[Device]:
+    cards = [find_card(name) for name in names]
+    for card in dict.fromkeys(cards):
+        if card.bandwidth is None:
+            evidence = f"eke does not list {card.name!r}, and knows only the memory that you gave."
+            findings.append(Finding("unlisted-card", "info", evidence, ""))
+        if card.slow_bytes:
+            fast = (card.memory_bytes - card.slow_bytes) / GIB
+            evidence = f"Only {fast:g} GB of a {card.name}'s memory is fast."
+            findings.append(Finding("slow-memory", "info", evidence, "The rest is the margin."))
+    gpus = [_from_card(card) for card in cards]
+    if len({gpu.backend for gpu in gpus}) > 1:
+        evidence = "These cards are of different makes, so the plan is for a Vulkan build."
+        findings.append(Finding("mixed-makes", "info", evidence, ""))
+        return [replace(gpu, backend="vulkan") for gpu in gpus]
+    return gpus
+
+
+def _nvml_gpus(machine: Machine) -> list[Device]:
+    gpus: list[Device] = []
+    for gpu, free in zip(machine.gpus, nvidia_free_bytes(), strict=False):
+        card = listed_card(gpu.name, gpu.memory_bytes) or Card(gpu.name, "nvidia", 0)
+        idle = _from_card(replace(card, memory_bytes=gpu.memory_bytes, compute=gpu.compute))
+        named = replace(idle, name=f"CUDA{len(gpus)}", description=gpu.name)
+        gpus.append(replace(named, others=gpu.memory_bytes - free))
+    return gpus
+
+
+def _engine_gpus(engine: Engine, machine: Machine) -> list[Device]:
+    computes = {gpu.name: gpu.compute for gpu in machine.gpus}
+    return [_listed(gpu, computes.get(gpu.description)) for gpu in engine.gpus]
+
+
+def _listed(found: server_log.ListedDevice, compute: tuple[int, int] | None) -> Device:
+    """What the engine lists as free already leaves out the driver's share."""
+    total, backend = found.memory_bytes, found.name.rstrip("0123456789").lower()
+    card = listed_card(found.description, total) or Card(found.description, None, 0)
+    idle = _from_card(replace(card, memory_bytes=total, compute=compute or card.compute))
+    held = 0 if found.free_bytes is None else max(0, total - found.free_bytes)
+    driver = min(held, idle.driver - _LIBRARIES)
+    return replace(
+        idle,
+        name=found.name,
+        description=found.description,
+        backend=backend,
+        driver=driver + _LIBRARIES,
+        others=held - driver,
+        shares_ram=bool(_INTEGRATED.search(found.description)),
+    )
+
+
+def _preferred(gpus: list[Device]) -> list[Device]:
+    """Each card once, by its maker's backend; an integrated one only if there is no other."""
+
+    def doubled(gpu: Device) -> bool:
+        natives = (other for other in gpus if other.backend != "vulkan")
+        return gpu.backend == "vulkan" and any(n.description in gpu.description for n in natives)
+
+    single = [gpu for gpu in gpus if not doubled(gpu)]
+    return [gpu for gpu in single if not gpu.shares_ram] or single
+
+
+def _named(gpus: list[Device], names: Sequence[str]) -> list[Device]:
+    known = {gpu.name: gpu for gpu in gpus}
+    if missing := [name for name in names if name not in known]:
+        choices = ", ".join([*known, "none"])
+        raise BadInput(f"There is no device {missing[0]!r} for -dev. Choose from: {choices}.")
+    return [known[name] for name in names]
+
+
+def _unused_cards(engine: Engine | None, machine: Machine) -> list[Finding]:
+    if not engine or engine.gpus or not machine.gpus:
+        return []
+    evidence = f"This llama.cpp does not see the {machine.gpus[0].name}, so the plan leaves it out."
+    return [
+        Finding("engine-lacks-gpu", "warning", evidence, "eke engine build makes one that does.")
+    ]

@@ -1,0 +1,1 @@
+"""Predicts the memory that llama.cpp takes on each device."""

@@ -1,0 +1,1 @@
+"""Chooses where layers and experts go, and what to change when they do not fit."""

@@ -1,0 +1,1 @@
+"""Estimates the speed of a plan."""

@@ -1,0 +1,1 @@
+"""Hands out the engine's slots, and decides when to save and restore them."""

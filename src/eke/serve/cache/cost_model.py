@@ -1,0 +1,41 @@
+"""Whether a file is cheaper than computing again, by what both have cost so far."""
+
+LEAST_TOKENS = 32
+_NEW_SHARE, _URGENT_SHARE = 0.03, 0.25  # of a conversation
+_SMALL = 256 << 20  # bytes
+_WRITE_PAYS = 10  # times over
+
+
+class CostModel:
+    def __init__(self) -> None:
+        self._token_seconds: float | None = None
+        self._byte_seconds = 1 / 500e6
+        self._token_bytes = 0.0
+
+    def saw_prefill(self, tokens: int, seconds: float) -> None:
+        if tokens >= LEAST_TOKENS:
+            self._token_seconds = ((self._token_seconds or seconds / tokens) + seconds / tokens) / 2
+
+    def saw_file(self, tokens: int, size: int, seconds: float) -> None:
+        self._token_bytes = size / tokens
+        if size > _SMALL // 8:  # smaller ones time the request, and not the disk
+            self._byte_seconds = (self._byte_seconds + seconds / size) / 2
+
+    def bytes_for(self, tokens: int) -> float:
+        return tokens * self._token_bytes
+
+    def restores(self, spared: int, size: int) -> bool:
+        if spared < LEAST_TOKENS // 2:
+            return False
+        return not self._token_seconds or spared * self._token_seconds > size * self._byte_seconds
+
+    def saves(self, tokens: int, saved: int) -> bool:
+        """A whole state is written each time, so a large one must have much that is new."""
+        new, size = tokens - saved, self.bytes_for(tokens)
+        if new < max(LEAST_TOKENS, _NEW_SHARE * tokens):
+            return False
+        pays = new * (self._token_seconds or 0) > _WRITE_PAYS * size * self._byte_seconds
+        return size <= _SMALL or pays or self.urgent(tokens, saved)
+
+    def urgent(self, tokens: int, saved: int) -> bool:
+        return tokens - saved >= _URGENT_SHARE * tokens

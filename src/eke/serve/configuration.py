@@ -1,0 +1,131 @@
+"""What to serve with: the tuned profile, else the plan, under the user's own flags."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from eke.engine import Engine, list_engines, open_engine
+from eke.engine.args.command import check_supported
+from eke.engine.kernels.selection import choose_kernels
+from eke.errors import BadInput, EkeError
+from eke.findings import Finding
+from eke.hardware import Machine, detect_machine
+from eke.model import Model
+from eke.plan import plan, survey
+from eke.plan.memory.inputs import read_inputs
+from eke.plan.placement.search import limit_copies
+from eke.progress import QUIET, Progress
+from eke.settings import SPEED_ONLY, TABLE, Settings
+from eke.store import History, Profile
+
+PLACEMENT = ("gpu_layers", "n_cpu_moe", "moe_cache_mib", "tensor_split")
+
+
+@dataclass(frozen=True)
+class Choice:
+    engine: Engine
+    model: Model
+    settings: Settings
+    asked: Settings  # by the user
+    source: str
+    findings: tuple[Finding, ...] = ()
+
+
+def choose(
+    model: Model,
+    settings: Settings | None = None,
+    engine: Engine | Path | None = None,
+    *,
+    tuned: bool = True,
+    progress: Progress = QUIET,
+) -> Choice:
+    """Without `engine`, it is the profile's own, else the default one."""
+    asked, machine, findings = settings or Settings(), detect_machine(), list[Finding]()
+    if "--api-key-file" in asked.extra or any(word.startswith("--ssl-") for word in asked.extra):
+        raise BadInput(
+            "Clients talk to eke, not to the engine. Use --api-key, and a proxy for TLS."
+        )
+    opened = open_engine(engine, machine, progress) if isinstance(engine, Path) else engine
+    profile = _profile(model, machine, opened, findings) if tuned else None
+    opened = opened or open_engine(profile.engine_path if profile else None, machine, progress)
+    check_supported(opened, asked)
+    given = {n for n in (*TABLE, "extra") if getattr(asked, n) != getattr(Settings(), n)}
+    if asked.kernels:
+        given.add("attention")  # which follows --kernels, whatever a profile chose
+
+    chosen, source = asked, "eke plan's settings"
+    if profile:
+        changes = {name: getattr(asked, name) for name in given}
+        try:
+            changes["extra"] = (*profile.settings.extra, *asked.extra)
+            chosen, source = (
+                replace(profile.settings, **changes),
+                f"the profile of run {profile.run}",
+            )
+        except BadInput:
+            evidence = f"Your flags contradict the profile of run {profile.run}, so it is not used."
+            findings.append(Finding("profile-unused", "info", evidence, ""))
+            profile = None
+    if not profile or given.difference(SPEED_ONLY):
+        if profile and "slots" in given and "context" not in given:
+            chosen = replace(chosen, context=(chosen.context or 0) * chosen.streams or None)
+        # The profile's placement was for its own use of memory.
+        chosen = replace(chosen, **{name: getattr(asked, name) for name in PLACEMENT})
+        chosen = replace(chosen, weight_copy_mib=asked.weight_copy_mib)
+        # The plan leaves room for the kernels' copies, unless the kernels are ruled out.
+        hoped = replace(chosen, kernels=chosen.kernels or "eke")
+        made = plan(model, hoped, survey(opened, chosen, machine=machine))
+        chosen = replace(made.settings, kernels=chosen.kernels)
+        findings += [finding for finding in made.findings if finding.severity != "info"]
+        if not made.fits:
+            evidence = "By eke's estimate this does not fit with a margin."
+            findings.append(Finding("no-margin", "warning", evidence, "eke plan shows ways out."))
+    chosen, about = choose_kernels(opened, model, chosen, progress)
+    findings += about
+    if chosen.kernels == "eke" and chosen.weight_copy_mib is None:  # the profile did without them
+        inputs = read_inputs(model, chosen, survey(opened, chosen, machine=machine))
+        chosen = limit_copies(inputs, chosen)
+    weak, default = opened.findings(machine), next(iter(list_engines()), opened.path)
+    if profile and engine is None and default != opened.path:
+        advice = f"It is the profile's. To move to {default}, run eke tune again."
+        weak = [replace(finding, advice=advice) for finding in weak]
+    return Choice(opened, model, chosen, asked, source, (*findings, *weak))
+
+
+def _profile(
+    model: Model, machine: Machine, engine: Engine | None, findings: list[Finding]
+) -> Profile | None:
+    try:
+        with History() as history:
+            profile = history.profile(model, machine, engine)
+            if profile:
+                result = history.run(profile.run).result or {}
+                profile = replace(profile, settings=_reopened(result, profile.settings))
+    except EkeError as error:
+        findings.append(Finding("profile-unused", "warning", str(error), ""))
+        return None
+    if profile and profile.stale:
+        evidence = (
+            f"The profile of run {profile.run} is not used: the {' and '.join(profile.stale)} "
+            "changed."
+        )
+        findings.append(Finding("stale-profile", "warning", evidence, "Tune again."))
+        return None
+    return profile
+
+
+def _reopened(result: Mapping[str, Any], tuned: Settings) -> Settings:
+    """A run that had no time to judge one of eke's kernels is no reason to serve without it."""
+    steps = result.get("rejected", ())
+    late = [step.get("settings", {}) for step in steps if step["verdict"] == "out of time"]
+
+    def unjudged(name: str) -> bool:
+        return getattr(tuned, name) == "stock" and any(step.get(name) == "eke" for step in late)
+
+    if unjudged("kernels"):
+        tuned = replace(tuned, kernels=None)
+    if unjudged("attention") and tuned.flash_attn != "off":
+        # Left open, it would follow stock kernels.
+        tuned = replace(tuned, attention="eke" if tuned.kernels == "stock" else None)
+    return tuned

@@ -1,0 +1,163 @@
+"""What the gateway has seen, for its logs, /metrics and /eke. No prompt's text comes here."""
+
+import json
+from collections import deque
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from eke.engine.process.rotating_log import RotatingLog
+from eke.progress import Progress
+
+VERSION = 1
+REQUESTS, EVENTS = 200, 20  # how many are kept in memory
+_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+@dataclass
+class RequestRecord:
+    """One request for a slot. Its times count from its arrival."""
+
+    time: str
+    route: str
+    bytes: int
+    outcome: str = "abandoned"  # by the client; or "ok", "refused" by the engine, or "failed"
+    attempts: int = 0
+    source: str = "none"  # of the cached tokens: "memory" or "disk"
+    cached: int | None = None
+    recomputed: int | None = None
+    generated: int | None = None
+    queue_seconds: float | None = None
+    first_token_seconds: float | None = None
+    seconds: float = 0
+    speed_pp: float | None = None
+    speed_tg: float | None = None
+    lookups: int | None = None  # hidden rounds of each kind, where its tools were deferred
+    corrections: int | None = None
+    fell_back: bool | None = None  # to the full list of tools
+
+
+@dataclass(frozen=True)
+class Miss:
+    """What a request computed although an earlier one had."""
+
+    time: str
+    tokens: int
+    seconds: float  # at that request's own speed
+    cause: str
+    token: int  # the first that differed, or was gone
+    evidence: str
+    advice: str
+
+    def __str__(self) -> str:
+        cost = f"{self.tokens:,} tokens and {self.seconds:.2f} s"
+        start = f"Cache miss ({self.cause}) from token {self.token:,}, costing {cost}."
+        return f"{start} {self.evidence} {self.advice}".strip()
+
+
+class Stats:
+    def __init__(self, folder: Path, progress: Progress, crashes: list[dict[str, Any]]) -> None:
+        self.progress = progress
+        self._logs = [
+            RotatingLog(folder / n) for n in ("requests.jsonl", "gateway.log", "misses.jsonl")
+        ]
+        self.misses = deque[Miss](maxlen=EVENTS)
+        self.miss_totals: dict[str, dict[str, float]] = {}  # by cause
+        self.requests, self.events = (
+            deque[RequestRecord](maxlen=REQUESTS),
+            deque[Any](maxlen=EVENTS),
+        )
+        self.crashes = deque(crashes, maxlen=EVENTS)
+        self.totals = dict.fromkeys(("requests", "cached", "recomputed", "crashes"), 0)
+        self.registry = registry = CollectorRegistry()
+
+        def counter(name: str, text: str, label: str, *values: str) -> Counter:
+            made = Counter(name, text, [label], namespace="eke", registry=registry)
+            for value in values:
+                made.labels(value)
+            return made
+
+        outcomes = ("ok", "refused", "failed", "abandoned")
+        self._requests = counter("requests", "Requests for a slot.", "outcome", *outcomes)
+        self._turned_away = counter("turned_away", "Requests that eke refused.", "status")
+        kinds = ("memory", "disk", "recomputed", "generated")
+        self._tokens = counter("tokens", "Tokens, by where they came from.", "source", *kinds)
+        causes = ("crash", "hang", "out_of_memory")
+        self._crashes = counter("engine_deaths", "Deaths of the engine.", "cause", *causes)
+        self._missed = {
+            "misses": counter("cache_misses", "Requests that repeated earlier work.", "cause"),
+            "tokens": counter("missed_tokens", "Tokens that misses cost.", "cause"),
+            "seconds": counter("missed_seconds", "Seconds that misses cost.", "cause"),
+        }
+        self._first = Histogram(
+            "eke_first_token_seconds",
+            "From a request's arrival to its first token.",
+            ["source"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self.gauges = {
+            name: Gauge(name, text, namespace="eke", registry=registry)
+            for name, text in {
+                "engine_ready": "1 while the engine takes requests.",
+                "queued_requests": "Requests that wait for a slot.",
+                "engine_memory_bytes": "The engine's resident memory.",
+                "gateway_memory_bytes": "The gateway's resident memory.",
+                "cache_bytes": "Snapshots on disk, of all models.",
+            }.items()
+        }
+
+    def finished(self, record: RequestRecord) -> None:
+        self.requests.append(record)
+        self._logs[0].write(json.dumps({"version": VERSION, **asdict(record)}))
+        self._requests.labels(record.outcome).inc()
+        self.totals["requests"] += 1
+        self.totals["cached"] += record.cached or 0
+        self.totals["recomputed"] += record.recomputed or 0
+        counts = {record.source: record.cached, "recomputed": record.recomputed}
+        for source, count in (counts | {"generated": record.generated}).items():
+            if count:
+                self._tokens.labels(source).inc(count)
+        if record.first_token_seconds is not None:
+            self._first.labels(record.source).observe(record.first_token_seconds)
+
+    def missed(self, miss: Miss) -> None:
+        self.misses.append(miss)
+        totals = self.miss_totals.setdefault(miss.cause, dict.fromkeys(self._missed, 0))
+        for key, amount in {"misses": 1, "tokens": miss.tokens, "seconds": miss.seconds}.items():
+            totals[key] += amount
+            self._missed[key].labels(miss.cause).inc(amount)
+        self._logs[2].write(json.dumps({"version": VERSION, **asdict(miss)}))
+        self._tell("info", str(miss))
+
+    def turned_away(self, status: int) -> None:
+        self._turned_away.labels(status).inc()
+
+    def died(self, crash: dict[str, Any], hung: bool, out_of_memory: bool) -> None:
+        self.crashes.append(crash)
+        self.totals["crashes"] += 1
+        self._crashes.labels(
+            "hang" if hung else "out_of_memory" if out_of_memory else "crash"
+        ).inc()
+        kept = f"Its record is {crash['record']}" if crash["record"] else json.dumps(crash)
+        advice = [finding["advice"] for finding in crash.get("findings", ())[:1]]
+        self._tell("error", " ".join([crash["summary"], *advice, kept]))
+
+    def say(self, severity: str, text: str) -> None:
+        self.events.append({"time": now(), "severity": severity, "text": text})
+        self._tell(severity, text)
+
+    def _tell(self, severity: str, text: str) -> None:
+        self._logs[1].write(f"{now()} {severity}: {text}")
+        self.progress.note(f"{severity}: {text}")
+
+    def close(self) -> None:
+        for log in self._logs:
+            log.close()

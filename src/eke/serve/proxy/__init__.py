@@ -1,0 +1,1 @@
+"""Carries each request to the engine, and its reply back."""

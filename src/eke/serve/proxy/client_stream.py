@@ -1,0 +1,136 @@
+"""The client's end of a reply. It paces a stream, and keeps a silent one alive."""
+
+import asyncio
+import contextlib
+import json
+import math
+import time
+from collections.abc import AsyncIterator, Mapping
+from typing import Protocol
+
+from aiohttp import web
+
+from eke.serve.proxy import guard
+from eke.serve.proxy.events import Event, add
+
+_OPEN_AFTER = 3  # seconds; until then a refusal can still have its own status
+_ALIVE_EVERY = 1
+_STREAM = {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"}
+
+
+class Sink(Protocol):
+    """A step that a reply passes on its way to the client."""
+
+    async def whole(self, status: int, headers: Mapping[str, str], body: bytes) -> None: ...
+
+    async def send(self, events: bytes) -> None: ...
+
+
+class ClientStream:
+    """Text leaves at most every `interval` seconds, counted from the request's arrival.
+
+    An infinite one holds it until `end`, and 0 passes the engine's bytes on.
+    """
+
+    def __init__(self, request: web.BaseRequest, interval: float = 0) -> None:
+        self.request, self.interval = request, interval
+        self.response: web.StreamResponse | None = None  # once its headers are out
+        self._held: list[Event] = []
+        self._wrote_at = self._text_at = time.monotonic()
+        self._lock = asyncio.Lock()
+        self._ended = self._sent_text = False
+
+    async def whole(self, status: int, headers: Mapping[str, str], body: bytes) -> None:
+        """As the last event, if a stream has begun."""
+        async with self._lock:
+            if self.response is None:
+                self._ended = True
+                self.response = web.Response(body=body, status=status, headers=headers)
+                await self.response.prepare(self.request)
+                await self.response.write_eof()
+        await self._end_with(body)
+
+    async def begin(self, status: int, headers: Mapping[str, str]) -> None:
+        async with self._lock:
+            if self.response is None:
+                self.response = web.StreamResponse(status=status, headers=headers)
+                await self.response.prepare(self.request)
+
+    async def send(self, events: bytes) -> None:
+        if not self.interval:
+            await self._write(events)
+            return
+        for event in Event.parse(events):
+            if self._held or event.kind is not None:
+                add(self._held, event)
+            else:
+                await self._write(event.encode())
+        if self._held and self._wait <= 0:
+            await self._flush()
+
+    async def end(self) -> None:
+        """The last text waits its turn like any other, unless it is also the first."""
+        if self._held and self._sent_text:
+            await asyncio.sleep(self._wait)
+        await self._flush()
+        if not self._ended and type(self.response) is web.StreamResponse:
+            self._ended = True
+            await self.response.write_eof()
+
+    async def fail(self, status: int, message: str) -> web.StreamResponse:
+        """An error reply, or the last event of a stream that has begun."""
+        if self.response is None:
+            self._ended = True
+            return guard.error(status, message)
+        await self._end_with(
+            json.dumps({"type": "error"} | guard.error_body(status, message)).encode()
+        )
+        return self.response
+
+    @contextlib.asynccontextmanager
+    async def kept_alive(self) -> AsyncIterator[None]:
+        """Meanwhile text that is due goes out by itself, and comments fill each silence."""
+        task = asyncio.create_task(self._keep_alive())
+        try:
+            yield
+        finally:
+            task.cancel()
+
+    @property
+    def _wait(self) -> float:
+        return self._text_at + self.interval - time.monotonic()
+
+    async def _keep_alive(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            while not self._ended:
+                patience = _OPEN_AFTER if self.response is None else _ALIVE_EVERY
+                quiet, wait = self._wrote_at + patience - time.monotonic(), self._wait
+                if self._held and wait <= 0:
+                    await self._flush()
+                elif quiet > 0:
+                    await asyncio.sleep(min(quiet, _ALIVE_EVERY, wait if wait > 0 else math.inf))
+                elif self.response is None and "Origin" in self.request.headers:
+                    await asyncio.sleep(_ALIVE_EVERY)  # only the engine knows whom CORS admits
+                else:
+                    await self.begin(200, _STREAM)
+                    await self._write(b": keep-alive\n\n")
+
+    async def _flush(self) -> None:
+        if self._held:
+            held, self._held = self._held, []
+            self._text_at, self._sent_text = time.monotonic(), True
+            await self._write(b"".join(event.encode() for event in held))
+
+    async def _write(self, data: bytes) -> None:
+        async with self._lock:
+            if not self._ended:
+                assert self.response is not None
+                self._wrote_at = time.monotonic()
+                await self.response.write(data)
+
+    async def _end_with(self, document: bytes) -> None:
+        named = b"event: error\n" * self.request.path.endswith(("messages", "responses"))
+        with contextlib.suppress(ConnectionError, RuntimeError):
+            await self._flush()
+            await self._write(named + b"data: " + document + b"\n\n")
+            await self.end()

@@ -1,0 +1,28 @@
+"""Lets lazy tools serve the Messages and Responses routes, by way of a chat completion."""
+
+import contextlib
+import json
+
+from eke.chats import Document
+from eke.serve.proxy.dialects import messages, responses
+from eke.serve.proxy.dialects.reply import DialectReply
+
+__all__ = ["ROUTES", "DialectReply", "translate"]
+
+ROUTES = {
+    "/v1/messages": (messages.as_chat, messages.MessagesReply),
+    "/v1/responses": (responses.as_chat, responses.ResponsesReply),
+    "/responses": (responses.as_chat, responses.ResponsesReply),
+}
+
+
+def translate(route: str, data: bytes) -> tuple[Document, DialectReply] | None:
+    """None for a request that eke does not understand, which is then the engine's to judge."""
+    as_chat, reply = ROUTES[route]
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        body = json.loads(data)
+        chat = as_chat(body) | body.get("extra_params", {})
+        if chat.get("stream"):
+            chat["stream_options"] = {"include_usage": True}
+        return chat, reply()
+    return None

@@ -1,0 +1,104 @@
+"""Follows a chat completion as a series of parts, for another API to word."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from eke.chats import Document, calls_of
+from eke.serve.proxy.client_stream import Sink
+from eke.serve.proxy.events import Event, compact
+
+THOUGHT, TEXT, CALL = "reasoning_content", "content", "call"
+Events = Iterator[Document]
+
+
+@dataclass
+class ReplyPart:
+    index: int
+    kind: str
+    text: str = ""  # of a call, its arguments
+    id: str = ""
+    name: str = ""
+
+
+class DialectReply(ABC):
+    """It takes the chat completion that `ToolRounds` gives, in which each call is whole."""
+
+    sink: Sink
+
+    def __init__(self) -> None:
+        self.heading: Document = {}
+        self.parts: list[ReplyPart] = []
+        self.finish: str | None = None
+        self.prompted = self.cached = self.generated = 0
+
+    async def whole(self, status: int, headers: Mapping[str, str], body: bytes) -> None:
+        if status == 200:
+            list(self._take(json.loads(body)))
+            body = compact(self.document())
+        await self.sink.whole(status, headers, body)
+
+    async def send(self, events: bytes) -> None:
+        made = []
+        for event in Event.parse(events):
+            if event.raw == b"data: [DONE]":
+                said = [*self._close_last(), *self.ending()] if self.finish else []  # or it failed
+            elif not event.document:
+                made.append(event)
+                continue
+            elif "choices" in event.document:
+                said = list(self._take(event.document))
+            else:
+                said = [event.document | {"type": "error"}]
+            made += [Event(None, f"event: {one['type']}\n".encode(), one) for one in said]
+        if made:
+            await self.sink.send(b"".join(event.encode() for event in made))
+
+    def _take(self, chunk: Document) -> Events:
+        if not self.heading:
+            self.heading = chunk
+            yield from self.beginning()
+        if usage := chunk.get("usage"):
+            self.prompted, self.generated = usage["prompt_tokens"], usage["completion_tokens"]
+        self.cached = (chunk.get("timings") or {}).get("cache_n", self.cached)
+        for choice in chunk["choices"]:
+            self.finish = choice.get("finish_reason") or self.finish
+            new = choice.get("delta") or choice.get("message") or {}
+            for kind in (THOUGHT, TEXT):
+                if new.get(kind):
+                    yield from self._add(kind, new[kind])
+            for call in calls_of(new):
+                name, arguments = call["function"]["name"], call["function"].get("arguments", "")
+                yield from self._add(CALL, arguments, call.get("id", ""), name)
+
+    def _add(self, kind: str, text: str, identifier: str = "", name: str = "") -> Events:
+        if kind == CALL or not self.parts or self.parts[-1].kind != kind:
+            yield from self._close_last()
+            self.parts.append(ReplyPart(len(self.parts), kind, "", identifier, name))
+            yield from self.opened(self.parts[-1])
+        self.parts[-1].text += text
+        yield self.grown(self.parts[-1], text)
+
+    def _close_last(self) -> Events:
+        if self.parts:
+            yield from self.closed(self.parts[-1])
+
+    @abstractmethod
+    def document(self) -> Document:
+        """The reply as it stands."""
+
+    @abstractmethod
+    def beginning(self) -> Events: ...
+
+    @abstractmethod
+    def opened(self, part: ReplyPart) -> Events: ...
+
+    @abstractmethod
+    def grown(self, part: ReplyPart, text: str) -> Document: ...
+
+    @abstractmethod
+    def closed(self, part: ReplyPart) -> Events: ...
+
+    @abstractmethod
+    def ending(self) -> Events: ...

@@ -1,0 +1,92 @@
+"""The gateway's own routes: /health, /metrics, and the page at /eke."""
+
+import asyncio
+import contextlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import psutil
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from eke.engine import server_command
+from eke.engine.snapshots.prompt_cache import sizes
+from eke.serve.proxy import guard
+from eke.serve.proxy.gateway import Gateway
+
+_FILES = {"/eke": "page.html", "/eke/page.js": "page.js"}
+_POLICY = "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'unsafe-inline'"
+
+
+async def answer(request: web.BaseRequest, gateway: Gateway) -> web.Response | None:
+    """None for a route of the engine's."""
+    path = request.path.removesuffix("/")
+    if request.method not in ("GET", "HEAD"):
+        return None
+    if path in ("/health", "/v1/health"):
+        if gateway.supervisor.running:
+            return web.json_response({"status": "ok"}, headers={"Access-Control-Allow-Origin": "*"})
+        return guard.error(503, "Loading model")
+    if name := _FILES.get(path):
+        return web.Response(
+            text=Path(__file__).with_name(name).read_text(encoding="utf-8"),
+            content_type="text/javascript" if name.endswith(".js") else "text/html",
+            headers={"Content-Security-Policy": _POLICY},
+        )
+    if path == "/eke/status":
+        return web.json_response(await document(gateway), headers={"Cache-Control": "no-store"})
+    return await _metrics(gateway) if path == "/metrics" else None
+
+
+async def document(gateway: Gateway) -> dict[str, Any]:
+    supervisor, stats = gateway.supervisor, gateway.stats
+    await gateway.misses.settled()
+    snapshots, instance, choice = (
+        await asyncio.to_thread(sizes),
+        supervisor.running,
+        supervisor.choice,
+    )
+    return {
+        "version": 1,
+        "state": supervisor.state,
+        "model": choice.model.path.name,
+        "source": choice.source,
+        "command": server_command(choice.engine, choice.model, supervisor.settings).argv,
+        "engine_pid": instance and instance.process.pid,
+        "queued": gateway.slots.waiting,
+        "totals": stats.totals,
+        "gateway_bytes": psutil.Process().memory_info().rss,
+        "memory": asdict(instance.memory[-1]) if instance and instance.memory else None,
+        "cache": {
+            "snapshots": len(snapshots),
+            "bytes": sum(snapshots),
+            "max_bytes": gateway.options.cache_bytes,
+        },
+        "requests": [vars(record) for record in stats.requests],
+        "misses": [vars(miss) for miss in stats.misses],
+        "miss_totals": stats.miss_totals,
+        "crashes": list(stats.crashes),
+        "events": list(stats.events),
+    }
+
+
+async def _metrics(gateway: Gateway) -> web.Response:
+    """With the engine's own, unless it is too busy to give them."""
+    found, instance, its = await document(gateway), gateway.supervisor.running, b""
+    for name, value in {
+        "engine_ready": bool(instance),
+        "queued_requests": found["queued"],
+        "engine_memory_bytes": (found["memory"] or {}).get("engine_bytes", 0),
+        "gateway_memory_bytes": found["gateway_bytes"],
+        "cache_bytes": found["cache"]["bytes"],
+    }.items():
+        gateway.stats.gauges[name].set(value)
+    with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+        if instance:
+            url, headers = f"{instance.server.url}/metrics", instance.server.headers
+            async with asyncio.timeout(1), gateway.session.get(url, headers=headers) as reply:
+                its = await reply.read() if reply.status == 200 else b""
+    body = generate_latest(gateway.stats.registry) + its
+    return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})

@@ -1,0 +1,1 @@
+"""Keeps one engine running: restarts, the watchdog and crash records."""

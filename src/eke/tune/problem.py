@@ -1,0 +1,218 @@
+"""What a run is asked: checked, sized, and with its devices surveyed before any model is loaded."""
+
+import hashlib
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from eke.attention.switches import HEAD_SPLIT
+from eke.engine import Engine, Server
+from eke.engine.args import speculation
+from eke.engine.args.command import HEXAGON_SPLIT, check_supported
+from eke.engine.kernels.op_admission import usable_ops
+from eke.engine.kernels.selection import kernel_obstacle, ops_obstacle
+from eke.errors import BadInput
+from eke.hardware import Machine
+from eke.measure import Workload
+from eke.measure.cases import Case
+from eke.measure.context import context_for, context_limit
+from eke.measure.script import Own
+from eke.model import Model
+from eke.model.anatomy import dissect
+from eke.plan import Rig, survey
+from eke.progress import Progress
+from eke.settings import TABLE, Settings
+from eke.store.staleness import stamp
+from eke.tune.space.candidate import Candidate
+from eke.tune.space.resolve import Inventory, RigKey
+
+MAX_RIVALS = 8  # of each: engines, models, draft models and RPC servers
+_CONTEXT_STEP = 4096
+_SINCE_FIRST_RELEASE = ("no_repack", "kernels", "kernel_ops", "weight_copy_mib")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choices:
+    """What a run may try beside its own engine and model, and what a winner is held to."""
+
+    engines: Sequence[Engine] = ()
+    models: Sequence[Model] = ()  # other quantisations of the same model
+    drafts: Sequence[Model] = ()
+    rpc_servers: Sequence[str] = ()  # as host:port
+    prompts: Sequence[Case] = ()  # to time, in place of the workload's own text
+    checks: Sequence[Case] = ()
+    max_drift: float | None = None  # in nats a token; by default it depends on what is lossy
+    margins: Sequence[int] = ()  # as for eke.plan.survey
+
+    def __post_init__(self) -> None:
+        for name in ("engines", "models", "drafts", "rpc_servers"):
+            if len(getattr(self, name)) > MAX_RIVALS:
+                raise BadInput(
+                    f"That is too many {name.replace('_', ' ')}. Give up to {MAX_RIVALS}."
+                )
+        if self.max_drift is not None and not 0 <= self.max_drift <= 100:
+            raise BadInput(f"{self.max_drift} is out of range for the drift. Use 0 to 100.")
+
+
+@dataclass(frozen=True)
+class Problem:
+    inventory: Inventory
+    baseline: Candidate
+    fixed: frozenset[str]
+    workload: Workload
+    script: Own | None
+    kernel_obstacle: str | None  # on the first engine
+    questions: Sequence[str]  # its hash in each release; a run with one of them may be resumed
+
+
+def prepare(
+    engine: Engine,
+    model: Model,
+    settings: Settings,
+    workload: Workload,
+    choices: Choices,
+    machine: Machine,
+    progress: Progress,
+) -> Problem:
+    engines = list({e.identity: e for e in (engine, *choices.engines)}.values())
+    models = list({m.identity: m for m in (model, *choices.models)}.values())
+    check_supported(engine, settings)
+    _check_rivals(engine, models, choices, settings)
+    script = None
+    if choices.prompts:
+        script = _own_script(engine, model, choices.prompts, workload, progress)
+        workload = script.workload
+    needed = (script.longest + workload.generate + 2) if script else workload.cells
+    context = _context(model, settings, needed)
+    baseline = Candidate(replace(settings, context=context, attention="stock", kernels="stock"))
+
+    # This starts servers of its own, so it comes before the model takes the memory.
+    wanted = settings.attention_kernel != "stock"
+    obstacles = [kernel_obstacle(e, settings, progress) if wanted else None for e in engines]
+    kernels = frozenset(i for i, obstacle in enumerate(obstacles) if wanted and not obstacle)
+    ops = {
+        i: usable_ops(e)
+        for i, e in enumerate(engines)
+        if settings.kernels != "stock" and not ops_obstacle(e, settings, progress)
+    }
+    rigs = _rigs(engines, settings, choices, machine)
+    inventory = Inventory(engines, models, choices.drafts, rigs, kernels, ops)
+    fixed = _fixed(settings)
+    stamps = [stamp(m, e, machine) for m in (*models, *choices.drafts) for e in engines]
+    rest = replace(choices, engines=(), models=(), drafts=())
+
+    def question(values: Mapping[str, object], *kernels: str | None) -> str:
+        """The history stores this hash, so its text must stay as it was released."""
+        spelled = ", ".join(f"{name}={value!a}" for name, value in values.items())
+        asked = ", ".join(map(ascii, (*kernels, sorted(fixed), workload)))
+        text = f"[{stamps!a}, (Candidate({spelled}), {asked}), {rest!a}]"
+        return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+    questions = [question(baseline.values, settings.attention, settings.kernels)]
+    if all(getattr(settings, name) is None for name in _SINCE_FIRST_RELEASE):
+        first = {k: v for k, v in baseline.values.items() if k not in _SINCE_FIRST_RELEASE}
+        questions.append(question(first, settings.attention))
+    return Problem(inventory, baseline, fixed, workload, script, obstacles[0], questions)
+
+
+def _check_rivals(
+    engine: Engine, models: list[Model], choices: Choices, settings: Settings
+) -> None:
+    first = dissect(models[0])
+    for other in models[1:]:
+        its = dissect(other)
+        shapes = [(a.trunk, a.width, a.vocabulary) for a in (first, its)]
+        if other.architecture != models[0].architecture or shapes[0] != shapes[1]:
+            raise BadInput(
+                f"{other.path.name} is not a quantisation of {models[0].path.name}. Tune each "
+                "model by itself, or offer a small one with --draft."
+            )
+    for draft in choices.drafts:
+        if abs(dissect(draft).vocabulary - first.vocabulary) > 128:  # llama.cpp's own limit
+            raise BadInput(
+                f"{draft.path.name} has another vocabulary than the model. Draft with a small "
+                "model of the same family."
+            )
+    if choices.drafts and speculation.kind_of(settings):
+        raise BadInput("The words after -- fix the speculation. Drop them, or drop --draft.")
+    if choices.rpc_servers and (settings.rpc or settings.device_names is not None):
+        raise BadInput("--rpc and -dev fix the devices. Drop them, or drop --try-rpc.")
+
+
+def _own_script(
+    engine: Engine, model: Model, prompts: Sequence[Case], workload: Workload, progress: Progress
+) -> Own:
+    """The context depends on the prompts' lengths, so an idle server counts them first."""
+    progress.doing("Counting the prompts' tokens")
+    idle = [flag for flag in ("--no-warmup", "--no-repack") if flag in engine.support.flags]
+    settings = Settings(context=256, ubatch=32, gpu_layers=0, devices="none", extra=tuple(idle))
+    with Server(engine, model, settings) as server:
+        return Own(server, prompts, workload)
+
+
+def _context(model: Model, settings: Settings, needed: int) -> int:
+    """The user's context, or the next round size that holds the turn."""
+    trained = context_limit(model)
+    if needed > trained:
+        raise BadInput(
+            f"The turn needs {needed} tokens and the model holds {trained}. Lower --depth."
+        )
+    if settings.context is None:
+        return context_for(model, settings, needed, _CONTEXT_STEP)
+    if settings.context < needed * settings.streams:
+        raise BadInput(
+            f"The turn needs -c {needed * settings.streams}, not {settings.context}. "
+            "Raise -c or lower --depth."
+        )
+    return settings.context
+
+
+def _fixed(settings: Settings) -> frozenset[str]:
+    switches = {"fa_head_split": (HEAD_SPLIT,), "hexagon_head_split": HEXAGON_SPLIT}
+    names = [name for name, row in TABLE.items() if not (row.own or row.stored_as_flag)]
+    given = {name for name in (*names, *switches) if getattr(settings, name) is not None}
+    given |= {name for name, keys in switches.items() if any(map(os.environ.get, keys))}
+    return frozenset((*given, *settings.auto))
+
+
+def _rigs(
+    engines: Sequence[Engine], settings: Settings, choices: Choices, machine: Machine
+) -> dict[RigKey, Rig]:
+    """For each engine: its usual devices, each other backend and the CPU alone; then with RPC."""
+    offered = list(choices.rpc_servers)
+    teams = dict.fromkeys([None, *offered, ",".join(offered) or None])
+    rigs: dict[RigKey, Rig] = {}
+    for (index, engine), servers in itertools.product(enumerate(engines), teams):
+        asked = replace(settings, rpc=servers or settings.rpc)
+        try:
+            usual = survey(engine, asked, machine=machine, margins=choices.margins)
+        except BadInput:
+            if index == 0:
+                raise
+            continue
+        rigs[index, None, servers] = usual
+        placed = any(getattr(settings, name) is not None for name in _ON_THE_USUAL_DEVICES)
+        if servers or settings.rpc or settings.device_names is not None:
+            continue
+        for backend, names in _backends(engine).items():
+            if names != [gpu.name for gpu in usual.gpus] and not (placed and backend == "none"):
+                rig = survey(
+                    engine, replace(asked, devices=",".join(names) or "none"), machine=machine
+                )
+                if choices.margins:
+                    rig = replace(
+                        rig, gpus=tuple(replace(g, margin=max(choices.margins)) for g in rig.gpus)
+                    )
+                rigs[index, backend, None] = rig
+    return rigs
+
+
+_ON_THE_USUAL_DEVICES = ("gpu_layers", "n_cpu_moe", "moe_cache_mib", "tensor_split", "split_mode")
+
+
+def _backends(engine: Engine) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {"none": []}
+    for gpu in engine.gpus:
+        names.setdefault(gpu.name.rstrip("0123456789").lower(), []).append(gpu.name)
+    return names

@@ -1,0 +1,255 @@
+"""Spends a budget on the trials that teach most, then confirms the leader on fresh ones.
+
+It reaches llama.cpp and the clock only through a `Bench`.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from eke.errors import EkeError, EngineError
+from eke.measure import Measurement, Trial
+from eke.measure.stats import Estimate, typical
+from eke.tune.search.acquisition import Acquisition, Coverage
+from eke.tune.search.confirmation import Confirmation
+from eke.tune.search.costs import Costs
+from eke.tune.search.evidence import Evidence, Past
+from eke.tune.search.interrupts import InterruptGate
+from eke.tune.search.outcome import Ladder, Outcome, Step
+from eke.tune.space.candidate import Candidate
+from eke.tune.space.changes import Change
+from eke.tune.space.guide import Guide, Objection
+
+CONFIRMING = "all accepted changes"  # ends the purpose of each trial in the last comparison
+_CONFIRMING_SHARE = 0.3  # of the budget, unless two pairs take more
+# A challenger's first turn is stopped at this multiple of the leader's, plus a second. Any later
+# turn is stopped only when it looks hung.
+_FIRST_PATIENCE, _LATER_PATIENCE = 1.6, 10
+
+# Takes settings, and whether they are about to be confirmed. None is a pass.
+Validate = Callable[[Candidate, bool], Objection | None]
+
+
+class Bench(Protocol):
+    def trial(
+        self, candidate: Candidate, patience: float | None, reserve: float, purpose: str
+    ) -> Trial:
+        """One turn of `patience` seconds at most, leaving `reserve` seconds of the budget."""
+
+    def remaining(self) -> float:
+        """Seconds left of the budget."""
+
+
+class Search:
+    def __init__(
+        self,
+        bench: Bench,
+        baseline: Candidate,
+        changes: Callable[[Candidate], Iterable[Change]],
+        on_step: Callable[[Step], None] = lambda step: None,
+        *,
+        guide: Guide | None = None,
+        validate: Validate = lambda candidate, final: None,
+        earlier: Sequence[Sequence[Past]] = (),
+        quick: bool = False,
+        on_start: Callable[[Coverage], None] = lambda coverage: None,
+        on_lead: Callable[[Change, Estimate], None] = lambda change, gain: None,
+    ) -> None:
+        self.bench, self.baseline, self.changes = bench, baseline, changes
+        self.on_step, self.on_start, self.on_lead = on_step, on_start, on_lead
+        self.guide, self.validate, self.earlier, self.quick = (
+            guide or Guide(),
+            validate,
+            earlier,
+            quick,
+        )
+        self.best = baseline  # the leader
+        self.steps: list[Step] = []
+        self.costs = Costs(self.guide)
+        self._clock, self._gate = 0.0, InterruptGate()
+        self._validated: set[Candidate] = set()
+        self._validation_seconds = 0.0  # the longest that it has taken
+
+    def run(self) -> Outcome:
+        """Ctrl-C after the baseline's turn gives an outcome that is marked as interrupted."""
+        self._budget = self.bench.remaining()
+        with self._gate:
+            first = self._time_baseline()
+            try:
+                self._begin(first)
+                while not (outcome := self._search()):
+                    self._lead()
+            except KeyboardInterrupt:
+                outcome = replace(self._outcome(self.best, "accepted"), interrupted=True)
+        self.steps = list(outcome.steps)
+        for step in self.steps:
+            self.on_step(step)
+        return outcome
+
+    def _time_baseline(self) -> Trial:
+        while not (taken := (trial := self._trial(self.baseline, None, 0, "baseline")).measurement):
+            if trial.status == "out of time":
+                why = "" if "budget" in trial.detail or not trial.detail else f": {trial.detail}"
+                raise EkeError(
+                    f"The budget ran out before one baseline turn{why}. "
+                    "Raise --budget or lower --depth."
+                )
+            if not (safer := self.guide.step_down(self.baseline, trial.out_of_memory)):
+                raise EngineError(f"The baseline failed: {trial.detail}")
+            self.baseline = self.best = safer
+        share = taken.t_tg / taken.wait_seconds
+        self.evidence = evidence = Evidence(self.baseline, self.changes, self.guide, share)
+        self.acquisition = Acquisition(evidence, self.costs, self.quick)
+        evidence.offers(self.baseline)
+        for session, trials in enumerate(self.earlier):
+            for past in trials:
+                if past.trial.measurement:
+                    evidence.offers(past.candidate)
+                if past.trial.measurement or past.candidate != self.baseline:
+                    evidence.add(past, session)
+        self._add(self.baseline, trial, None)
+        return trial
+
+    def _begin(self, first: Trial) -> None:
+        self._passes(self.baseline)
+        seconds = self.bench.remaining()
+        self.on_start(self.acquisition.coverage(first.fill_seconds, first.turn_seconds, seconds))
+        for change in self.evidence.offers(self.baseline):
+            if change.required and self._try(change.candidate, change.label, 0, strict=False):
+                self.evidence.required = set(self.evidence.surrogate.effects(change.candidate))
+        self._lead()
+
+    def _search(self) -> Outcome | None:
+        """None if the winner fell out, so that another may take its place."""
+        while True:
+            reserve = self._reserve()
+            seconds = self.bench.remaining() - reserve
+            choice = self.acquisition.choose(self.best, self._clock, seconds)
+            if (
+                self.acquisition.settled
+                and (plain := self.evidence.simplest(self.best)) != self.best
+            ):
+                choice = self.acquisition.choose(plain, self._clock, seconds)
+            if not choice:
+                break
+            self._try(*choice, reserve)
+            self._lead()
+        winner = self._winner()
+        if winner == self.baseline:
+            return self._outcome(winner, "accepted")
+        if not self._passes(winner, final=True):
+            return None
+        self.best = winner
+        confirmation = Confirmation(self.evidence, self.costs, winner, self.quick)
+        confirmation.run(self._fresh_turn, self.bench.remaining)
+        return self._judged(confirmation) if self.evidence.may_win(winner) else None
+
+    def _trial(
+        self, candidate: Candidate, patience: float | None, reserve: float, purpose: str
+    ) -> Trial:
+        before = self.bench.remaining()
+        with self._gate.opened():
+            trial = self.bench.trial(candidate, patience, reserve, purpose)
+        self._clock = self._budget - self.bench.remaining()
+        self.costs.learn(candidate, trial, before - self.bench.remaining())
+        return trial
+
+    def _add(self, candidate: Candidate, trial: Trial, patience: float | None) -> None:
+        self.evidence.add(Past(candidate, trial, self._clock, patience), len(self.earlier))
+
+    def _try(self, candidate: Candidate, purpose: str, reserve: float, strict: bool = True) -> bool:
+        evidence, patience = self.evidence, self._hung(candidate)
+        if strict and candidate not in evidence.taken and evidence.may_win(self.best):
+            patience = _FIRST_PATIENCE * evidence.wait(self.best) + 1
+        trial = self._trial(candidate, patience, reserve, purpose)
+        if trial.status == "out of time" and candidate not in evidence.taken:
+            evidence.object(candidate, Objection("out of time", trial.detail))
+        self._add(candidate, trial, patience)
+        return trial.status == "ok"
+
+    def _fresh_turn(self, candidate: Candidate) -> Measurement | None:
+        side = "without" if candidate == self.baseline else "with"
+        trial = self._trial(candidate, self._hung(candidate), 0, f"{side} {CONFIRMING}")
+        if trial.measurement or candidate != self.baseline:  # for the ladder: the choice is made
+            self._add(candidate, trial, None)
+        return trial.measurement
+
+    def _hung(self, candidate: Candidate) -> float:
+        return _LATER_PATIENCE * max(map(self.evidence.wait, (candidate, self.best))) + 30
+
+    def _lead(self) -> None:
+        """Makes the best candidate that passes the validate the leader."""
+        evidence, before = self.evidence, self.best
+        passing = (s for s in evidence.ranking() if evidence.may_win(s) and self._passes(s))
+        self.best = next(passing, self.baseline)
+        if self.best not in (before, self.baseline) and self.best in evidence.origin:
+            gain = evidence.surrogate.gain(self.baseline, self.best)
+            self.on_lead(evidence.origin[self.best][1], gain)
+
+    def _passes(self, candidate: Candidate, final: bool = False) -> bool:
+        if candidate in self._validated and not final:
+            return True
+        before = self.bench.remaining()
+        with self._gate.opened():
+            objection = self.validate(candidate, final)
+        self._validation_seconds = max(self._validation_seconds, before - self.bench.remaining())
+        if objection:
+            self.evidence.object(candidate, objection)
+        else:
+            self._validated.add(candidate)
+        return not objection
+
+    def _reserve(self) -> float:
+        """Time for the confirmation, and for a validate before it."""
+        if self.best == self.baseline:
+            return 0
+        needs = Confirmation(self.evidence, self.costs, self.best, self.quick)
+        wanted = min(needs.wanted * needs.price, _CONFIRMING_SHARE * self._budget)
+        return max(2 * needs.price, wanted) + self.costs.load + self._validation_seconds
+
+    def _winner(self) -> Candidate:
+        """If the search was cut short, fresh pairs may yet prove one change."""
+        evidence = self.evidence
+        winner = evidence.simplest(self.best)
+        if winner == self.baseline and not self.acquisition.settled:
+            winner = evidence.simplest(self.best, keep_one=True)
+        if winner == self.baseline:
+            return winner
+        if winner not in evidence.taken:
+            self._try(winner, "the leader, simplified", 0, strict=False)
+        return winner if winner in evidence.taken and self._passes(winner) else self.best
+
+    def _judged(self, confirmation: Confirmation) -> Outcome:
+        """A winner that is not ahead stays all the same if the baseline may not win."""
+        winner = confirmation.winner
+        if not confirmation.confirmed and self.evidence.may_win(self.baseline):
+            outcome = self._outcome(winner, "not confirmed", confirmation.shortfall)
+            settled = outcome.settled and confirmation.finished
+            return replace(outcome, candidate=self.baseline, best=outcome.baseline, settled=settled)
+        if not confirmation.pairs:
+            return self._outcome(winner, "accepted")
+        before, after = (typical(side) for side in zip(*confirmation.pairs, strict=True))
+        outcome = self._outcome(winner, "accepted", baseline=before)
+        return replace(outcome, best=after, gain=confirmation.gain)
+
+    def _outcome(
+        self, top: Candidate, verdict: str, detail: str = "", baseline: Measurement | None = None
+    ) -> Outcome:
+        evidence, settled = self.evidence, self.acquisition.settled
+        baseline = baseline or typical(evidence.taken[self.baseline])
+        ladder, objection = Ladder(evidence, baseline), evidence.objection(top)
+        steps = list(ladder.rungs(top, verdict, detail))
+        for step in ladder.others(top, settled):
+            if all(step.change.label != listed.change.label for listed in steps):
+                steps.append(step)
+        return Outcome(
+            tuple(steps),
+            top,
+            baseline,
+            baseline if top == self.baseline else ladder.fitted(top),
+            None,
+            self.baseline,
+            settled=settled,
+            objection=f"{objection.verdict}: {objection.detail}" if objection else None,
+            drift=max(evidence.surrogate.paces()),
+        )

@@ -1,0 +1,185 @@
+"""One session of a run: joins the search to real servers, and turns what it finds into a result."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from eke.engine import server_command
+from eke.engine.kernels.selection import ops_obstacle, refused_ops, using_stock, using_stock_ops
+from eke.engine.logs import server_log
+from eke.errors import BadInput
+from eke.findings import Finding
+from eke.hardware import Machine
+from eke.measure import Trial
+from eke.measure.stats import Estimate
+from eke.settings import Settings
+from eke.tune.checks.conditions import conditions, link
+from eke.tune.checks.headroom import headroom
+from eke.tune.checks.validation import Validator
+from eke.tune.problem import Choices, Problem
+from eke.tune.result import Side, Tuning
+from eke.tune.search.acquisition import Coverage
+from eke.tune.search.evidence import Past
+from eke.tune.search.loop import Search
+from eke.tune.search.outcome import Outcome, Step
+from eke.tune.space.candidate import Candidate
+from eke.tune.space.changes import Change
+from eke.tune.space.search_space import SearchSpace
+from eke.tune.trials import EngineBench
+
+
+class Session:
+    def __init__(
+        self,
+        problem: Problem,
+        asked: Settings,
+        choices: Choices,
+        machine: Machine,
+        bench: EngineBench,
+    ) -> None:
+        self.problem, self.asked, self.machine = problem, asked, machine
+        self.bench, self.resolver, self.progress = bench, bench.resolver, bench.progress
+        required = asked.attention_kernel == "eke", asked.kernels == "eke"
+        self.space = SearchSpace(
+            self.resolver, problem.baseline, problem.fixed, machine, problem.workload, *required
+        )
+        self.validator = Validator(bench, self.space, choices.checks, choices.max_drift)
+        self._announced = 1.0
+        bench.on_first = self._learn_defaults
+
+    def search(self, earlier: Sequence[Sequence[Past]], quick: bool) -> Outcome:
+        count = len(self.space.changes(self.problem.baseline))
+        self.progress.note(
+            f"{count} changes to try in {self.bench.remaining():.0f} s. First the baseline, to "
+            "see how many trials that covers..."
+        )
+        return Search(
+            self.bench,
+            self.problem.baseline,
+            self.space.changes,
+            guide=self.space,
+            validate=self.validator,
+            earlier=earlier,
+            quick=quick,
+            on_start=self._announce,
+            on_lead=self._lead,
+        ).run()
+
+    def _learn_defaults(self, baseline: Candidate, trial: Trial) -> None:
+        """What the engine chose for the baseline."""
+        log = Path(trial.log or "").read_text(encoding="utf-8", errors="replace")
+        if baseline.settings.flash_attn is None:
+            self.space.flash_by_default[0] = server_log.flash_attention_on(log)
+        if self.resolver.resolve(baseline).inputs.rig.gpus:
+            self.resolver.engine_spills = not server_log.all_layers_offloaded(log)
+
+    def _announce(self, coverage: Coverage) -> None:
+        first = "; ".join(change.label for change in coverage.changes[: min(4, coverage.trials)])
+        self.progress.note(
+            f"A load takes {coverage.load:.1f} s, the prefill {coverage.fill:.1f} s and a turn "
+            f"{coverage.turn:.1f} s. At that pace the budget covers about {coverage.trials} more "
+            f"trials and the confirmation, for {len(coverage.changes)} untried changes."
+            + (f" The most promising: {first}." if first else "")
+            + " For more, raise --budget or shorten the turn, as --quick does."
+            * (coverage.trials < len(coverage.changes))
+        )
+
+    def _lead(self, change: Change, gain: Estimate) -> None:
+        if gain.value > 1.05 * self._announced:  # near equals swap the lead all the time
+            self._announced = gain.value
+            self.progress.note(f"{'':12}leading: {change.label}, about {gain.value:.2f}× so far")
+
+    def result(self, found: Outcome, started: float) -> Tuning:
+        """With each candidate replaced by the settings that it stands for."""
+        baseline, best = self._side(found.start), self._side(found.candidate)
+        setup = self.resolver.setup(found.candidate, serving=True)
+        steps = {step.change.label: step for step in found.steps}
+        drifts = {
+            label: self.validator.drift(s.change.candidate)
+            for label, s in steps.items()
+            if s.change.lossy
+        }
+        real = [replace(s, change=self._real(s.change)) for s in found.steps]
+        for label, (change, verdict, detail) in self.space.pruned.items():
+            if label not in steps:
+                real.append(Step(self._real(change), verdict, detail=detail))
+        return Tuning(
+            run=self.bench.run,
+            outcome=replace(
+                found,
+                steps=tuple(real),
+                candidate=Candidate(setup.settings),
+                start=Candidate(baseline.setup.settings),
+            ),
+            baseline_settings=baseline.setup.settings,
+            command=server_command(setup.engine, setup.model, setup.settings),
+            findings=tuple(self._findings(found)),
+            seconds=time.monotonic() - started,
+            baseline=baseline,
+            best=best,
+            drifts={label: drift for label, drift in drifts.items() if drift},
+            trials=len(self.bench.trials),
+            checks=len(self.validator.checks),
+        )
+
+    def _real(self, change: Change) -> Change:
+        try:
+            settings = self.resolver.setup(change.candidate).settings
+        except BadInput:  # the engine lacks it
+            settings = change.settings
+        return replace(change, candidate=Candidate(settings), near=None)
+
+    def _side(self, candidate: Candidate) -> Side:
+        trials = self.bench.of(candidate)
+        return Side(
+            self.resolver.setup(candidate),
+            tuple(headroom(self.resolver.resolve(candidate), trials)),
+            next((trial.fill for trial in reversed(trials) if trial.fill), ()),
+            self.validator.drift(candidate),
+        )
+
+    def _findings(self, found: Outcome) -> Iterator[Finding]:
+        winner, space = found.candidate, self.space
+        resolved = self.resolver.resolve(winner)
+        if self.asked.attention_kernel != "stock" and not self.resolver.uses_kernel(winner):
+            obstacle = self.problem.kernel_obstacle if winner.engine == 0 else None
+            if not obstacle and winner.engine not in self.resolver.inventory.kernels:
+                obstacle = "the kernel is not admitted on this engine"
+            yield using_stock(obstacle or "all attention runs on the GPU", self.asked)
+        if self.asked.kernels != "stock":
+            engine = self.resolver.inventory.engines[winner.engine]
+            if self.resolver.uses_ops(winner):
+                yield from refused_ops(engine)
+            else:
+                reason = ops_obstacle(engine, self.asked) or "they are all on the GPU"
+                yield using_stock_ops(reason, self.asked)
+        if found.objection:
+            evidence = f"Nothing that was measured may win. The baseline: {found.objection}."
+            advice = "Mend that, offer other weights, or raise --budget."
+            yield Finding("no-winner", "error", evidence, advice)
+        if found.start != self.problem.baseline:
+            failure = next(trial.detail for trial in self.bench.session if not trial.measurement)
+            evidence = f"The engine's defaults failed, so the baseline is a step safer. {failure}"
+            yield Finding("baseline-stepped-down", "warning", evidence, "")
+        if not space.has_margin and resolved.shortfall:
+            evidence = f"No setting keeps the memory margin: {resolved.shortfall}."
+            yield Finding("no-margin", "warning", evidence, "eke plan shows ways out.")
+        yield from _unfinished(found)
+        yield from conditions([t.state for t in self.bench.session if t.state], found.drift)
+        if sum(bool(usage.layers) for usage in resolved.usages[:-1]) > 1:
+            yield link([trial.state for trial in self.bench.of(winner) if trial.state])
+        yield from resolved.inputs.rig.findings
+        yield from self.resolver.inventory.engines[winner.engine].findings(self.machine)
+
+
+def _unfinished(found: Outcome) -> Iterator[Finding]:
+    if found.interrupted:
+        evidence = "The run was stopped, and its best so far is not confirmed."
+        yield Finding("interrupted", "warning", evidence, "The same command resumes it.")
+    elif not found.settled:
+        late = [step.change.label for step in found.steps if step.verdict == "out of time"]
+        evidence = "The budget ended before the smallest differences were settled."
+        if late:
+            evidence = f"The budget left these untried: {', '.join(late)}."
+        yield Finding("budget-too-short", "info", evidence, "Add --resume to go on from here.")

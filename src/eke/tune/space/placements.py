@@ -1,0 +1,91 @@
+"""The changes to where a model runs, and to which engine and weights run it."""
+
+import math
+from collections.abc import Iterator
+
+from eke.tune.space.candidate import Candidate, Placement
+from eke.tune.space.changes import Change
+from eke.tune.space.resolve import Inventory, Resolved
+
+
+def rivals(best: Candidate, inventory: Inventory) -> Iterator[Change]:
+    first = inventory.engines[0].support.features
+    for index, engine in enumerate(inventory.engines):
+        gain = 0.15 * max(
+            -3, min(3, len(engine.support.features - first) - len(first - engine.support.features))
+        )
+        gain += bool(engine.gpus) - bool(inventory.engines[0].gpus)
+        other = best.but(engine=index, backend=None)
+        yield Change(f"engine {engine.path}", other, expected=gain, spread=0.4)
+    for index, model in enumerate(inventory.models):
+        smaller = math.log(inventory.models[0].weights_bytes / model.weights_bytes)
+        other = best.but(weights=index)
+        yield Change(
+            f"weights {model.path.name}", other, smaller >= 0 and index > 0, False, 0.2 * smaller
+        )
+
+
+def placements(
+    best: Candidate, resolved: Resolved, fixed: frozenset[str], spills: bool
+) -> Iterator[Change]:
+    """`spills` says that the engine's own placement leaves work to the CPU."""
+    inputs, gpus = resolved.inputs, resolved.inputs.rig.gpus
+    if not gpus:
+        return
+    ways: dict[Placement, str] = {}
+    if not {"gpu_layers", "n_cpu_moe"} <= fixed and (spills or not resolved.whole or len(gpus) > 1):
+        ways["planned"] = "eke plan's placement"
+    if inputs.has_experts and not resolved.whole and "n_cpu_moe" not in fixed:
+        if inputs.rig.capabilities.expert_cache and "moe_cache_mib" not in fixed:
+            ways["planned"] = "experts in RAM, with a cache on the GPU"
+            ways["no expert cache"] = "experts in RAM"
+        else:
+            ways["planned"] = "experts in RAM"
+        if "gpu_layers" not in fixed:
+            ways["whole layers"] = "whole layers on the GPU, experts and all"
+    for way, label in ways.items():
+        gain = -0.3 if way == "whole layers" else 0.2 * (spills or not resolved.whole)
+        yield Change(label, best.but(placement=way), expected=gain, spread=0.3)
+    if best.placement and not (best.backoff or best.settings.split_mode or best.lean is not None):
+        yield Change("the engine's own placement", best.but(placement=None))
+    if len(gpus) > 1:
+        yield from _splits(best.but(placement=best.placement or "planned"), resolved, fixed)
+
+
+def _splits(best: Candidate, resolved: Resolved, fixed: frozenset[str]) -> Iterator[Change]:
+    gpus, engine = resolved.inputs.rig.gpus, resolved.inputs.rig.engine
+    modes = engine.support.split_modes if engine and "split_mode" not in fixed else ()
+    # Only CUDA and ROCm split by row; the others would quietly split by layer.
+    rows = all(gpu.backend in ("cuda", "rocm") for gpu in gpus)
+    for mode in ("layer", "row", "tensor"):
+        if mode in modes and (mode != "row" or rows):
+            split = best.but(split_mode=None if mode == "layer" else mode)
+            yield Change(f"split by {mode}", split, expected=0.1 * (mode == "tensor"), spread=0.25)
+    if "tensor_split" not in fixed and best.settings.split_mode != "none":
+        yield Change("eke plan's split", best.but(lean=None))
+        yield Change("a split by memory size", best.but(lean=-1), spread=0.08)
+        for index, gpu in enumerate(gpus):
+            yield Change(f"more on GPU {index}, {gpu.name}", best.but(lean=index), spread=0.08)
+
+
+def devices(
+    best: Candidate, resolved: Resolved, inventory: Inventory, fixed: frozenset[str]
+) -> Iterator[Change]:
+    gpus = resolved.inputs.rig.gpus
+    for engine, backend, servers in inventory.rigs:
+        if (engine, servers) == (best.engine, best.servers) and best.settings.device_names is None:
+            weak = all(gpu.shares_ram or gpu.backend == "rpc" for gpu in gpus)
+            gain = -0.2 if backend != "none" else 0 if weak else -1
+            label = {None: "the usual backend", "none": "the CPU alone"}.get(backend)
+            other = best.but(backend=backend, lean=None)
+            if backend == "none":
+                other = other.but(placement=None, backoff=0)
+            yield Change(label or f"the {backend} backend", other, expected=gain, spread=0.4)
+        if (engine, backend) == (best.engine, best.backend):
+            other = best.but(servers=servers, lean=None)
+            label = f"RPC to {servers}" if servers else "no RPC"
+            yield Change(label, other, expected=-0.3 if resolved.whole else 0, spread=0.4)
+    if any(gpu.name.startswith("HTP") for gpu in gpus) and "hexagon_head_split" not in fixed:
+        for split, label in ((None, "by head"), (False, "by token")):
+            other = best.but(hexagon_head_split=split)
+            yield Change(f"Hexagon's split {label}", other, False, False, -0.1, 0.2, "prefill")

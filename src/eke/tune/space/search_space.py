@@ -1,0 +1,145 @@
+"""A run's search space: every kind of change, less what the plan or the engine rules out."""
+
+import math
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+
+from eke.engine.args.speculation import has_draft_cache, loses_draft_cache
+from eke.engine.binary.probe import Support
+from eke.errors import BadInput
+from eke.hardware import Machine
+from eke.measure import Workload
+from eke.model import Model
+from eke.model.types import BY_NUMBER
+from eke.settings import DEFAULT_UBATCH
+from eke.tune.space.candidate import Candidate
+from eke.tune.space.changes import Change, CommonChanges
+from eke.tune.space.drafting import drafting
+from eke.tune.space.guide import Guide
+from eke.tune.space.placements import devices, placements, rivals
+from eke.tune.space.resolve import Resolver
+
+_MAX_BACKOFF = 3
+
+
+class SearchSpace(Guide):
+    def __init__(
+        self,
+        resolver: Resolver,
+        baseline: Candidate,
+        fixed: frozenset[str],
+        machine: Machine,
+        workload: Workload,
+        kernel_required: bool = False,
+        ops_required: bool = False,
+    ) -> None:
+        self.resolver, self.baseline, self.fixed = resolver, baseline, fixed
+        self.machine, self.workload, self.kernel_required = machine, workload, kernel_required
+        self.ops_required = ops_required
+        self.flash_by_default: dict[int, bool] = {}  # by engine, where a log has shown it
+        self.pruned: dict[str, tuple[Change, str, str]] = {}  # by label, with a verdict and why
+        # A model that is larger than RAM still runs from its file, and can still be tuned.
+        self.has_margin = False
+        near = (baseline, *(change.candidate for change in self.changes(baseline)))
+        self.has_margin = any(not resolver.resolve(c).shortfall for c in near)
+
+    def changes(self, best: Candidate) -> list[Change]:
+        """No two run the same server. Each one's expected gain includes what the plan foresees."""
+        resolver = self.resolver
+        seen, before, kept = {resolver.setup(best)}, resolver.resolve(best).ceiling, []
+        for change in self._proposals(best):
+            candidate = change.candidate
+            if candidate == best:
+                continue
+            if obstacle := self._obstacle(candidate):
+                self.pruned[change.label] = change, *obstacle
+            elif (setup := resolver.setup(candidate)) not in seen:
+                seen.add(setup)
+                after = resolver.resolve(candidate).ceiling
+                if before and after and after != before and not change.near:
+                    foreseen = max(-0.3, min(0.3, math.log(after / before) / 3))
+                    change = replace(change, expected=change.expected + foreseen)
+                kept.append(change)
+        return kept
+
+    def _proposals(self, best: Candidate) -> Iterator[Change]:
+        inventory, resolved = self.resolver.inventory, self.resolver.resolve(best)
+        spills = self.resolver.engine_spills
+        support = inventory.engines[best.engine].support
+        space = CommonChanges(
+            fixed=self.fixed,
+            kernel=self.resolver.uses_kernel(best) and resolved.inputs.anatomy.flash_attn,
+            kernel_required=self.kernel_required,
+            ops=self.resolver.uses_ops(best),
+            ops_required=self.ops_required,
+            repacks=not resolved.inputs.rig.gpus and _repacks(support, resolved.inputs.model),
+            flash_by_default=self.flash_by_default.get(best.engine, support.flash_attn_takes_value),
+            cache_types=support.cache_types,
+            default_threads=support.default_threads or self.machine.cores,
+            cores=self.machine.cores,
+            threads=self.machine.threads,
+            prompt=self.workload.prompt,
+            kv_heads=max(layer.kv_heads for layer in resolved.inputs.anatomy.layers),
+            cpu_attends=resolved.cpu_attends,
+            cpu_works=not resolved.whole or resolved.cpu_attends or (spills and not best.placement),
+        )
+        yield from rivals(best, inventory)
+        yield from placements(best, resolved, self.fixed, spills)
+        yield from devices(best, resolved, inventory, self.fixed)
+        yield from space.changes(best)
+        yield from drafting(best, resolved, inventory, self.workload)
+
+    def _obstacle(self, candidate: Candidate) -> tuple[str, str] | None:
+        try:
+            resolved = self.resolver.resolve(candidate)
+        except BadInput as error:
+            return "unsupported", str(error).partition(". ")[0]
+        if (
+            resolved.objection
+            and resolved.objection != self.resolver.resolve(self.baseline).objection
+        ):
+            return "unsupported", resolved.objection.partition(". ")[0]
+        return (
+            ("does not fit", resolved.shortfall) if self.has_margin and resolved.shortfall else None
+        )
+
+    def layout(self, candidate: Candidate) -> Hashable | None:
+        setup = self.resolver.setup(candidate)
+        drafts = has_draft_cache(setup.settings)
+        if loses_draft_cache(setup.engine, setup.settings):
+            return None
+        return (
+            candidate.engine,
+            candidate.weights,
+            super().layout(candidate),
+            drafts and (candidate.draft, candidate.draft_cache),
+        )
+
+    def answers(self, candidate: Candidate) -> Hashable:
+        return candidate.engine, candidate.weights, super().answers(candidate)
+
+    def step_down(self, failed: Candidate, out_of_memory: bool) -> Candidate | None:
+        """Fewer layers or experts on the GPUs, then a smaller ubatch, then a smaller cache."""
+        setup, steps = self.resolver.setup(failed), []
+        if self.resolver.resolve(failed).inputs.rig.gpus and (out_of_memory or not failed.backoff):
+            # A crash that names no cause may be memory too, so it gets one step.
+            first = failed.backoff + bool(failed.placement or not out_of_memory)
+            placement = failed.placement or "planned"
+            levels = range(first, _MAX_BACKOFF + 1 if out_of_memory else 2)
+            steps += [failed.but(placement=placement, backoff=level) for level in levels]
+        if out_of_memory and "ubatch" not in self.fixed and failed.settings.ubatch is None:
+            steps.append(failed.but(ubatch=DEFAULT_UBATCH // 4))
+        free_cache = not self.fixed & {"cache_k", "cache_v"} and failed.settings.flash_attn != "off"
+        if out_of_memory and free_cache and not failed.settings.cache_k:
+            steps.append(failed.but(cache_k="q8_0", cache_v="q8_0"))
+        usable = (step for step in steps if not self._obstacle(step))
+        return next((step for step in usable if self.resolver.setup(step) != setup), None)
+
+
+def _repacks(support: Support, model: Model) -> bool:
+    """On a CPU alone. Beside a GPU, llama.cpp leaves the weights in RAM as they are."""
+    able = "REPACK" in support.features and not support.features.isdisjoint({"AVX2", "NEON"})
+    types = {BY_NUMBER[tensor.type].name for tensor in model.tensors if tensor.type in BY_NUMBER}
+    on_x86 = {"q4_0", "q4_k", "q2_k", "iq4_nl", "mxfp4"}
+    on_arm = on_x86 | {"q5_k", "q6_k", "q8_0"}
+    return able and not types.isdisjoint(on_arm if "NEON" in support.features else on_x86)
