@@ -15,7 +15,7 @@ from benchmarks.ceilings import Ceilings
 from benchmarks.end_to_end import Case, Peer
 from benchmarks.ggml import Ggml
 from eke.engine import admit, open_engine
-from eke.engine.install import install_engine
+from eke.engine.binary.install import install_engine
 from eke.errors import BadInput, EkeError
 from eke.files import replacing
 from eke.hardware import detect_machine

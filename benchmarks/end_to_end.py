@@ -9,11 +9,12 @@ import time
 from dataclasses import dataclass, replace
 
 from benchmarks.deep_cache import deepen
-from eke.engine import Engine, Server, snapshots
-from eke.engine.find import programs_in
-from eke.engine.probe import SERVER, Support
-from eke.engine.process import run
-from eke.engine.server import TIME_LIMIT
+from eke.engine import Engine, Server
+from eke.engine.binary.find import programs_in
+from eke.engine.binary.probe import SERVER, Support
+from eke.engine.client.server import TIME_LIMIT
+from eke.engine.process.child import run
+from eke.engine.snapshots import slot_files as snapshots
 from eke.errors import EngineError
 from eke.measure.requests import extend, filler
 from eke.model.anatomy import dissect

@@ -7,7 +7,7 @@ from gguf import GGMLQuantizationType, quants
 
 from benchmarks.ceilings import Ceilings
 from eke.attention import instruction_sets
-from eke.attention.call import Call
+from eke.attention.call import AttentionCall
 
 SHAPES = {"sample": (9, 3, 64), "twin": (16, 8, 128)}  # query heads, KV heads, head size
 TYPES = ("f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
@@ -39,7 +39,7 @@ class Work:
         behind = np.arange(cells - tokens, cells, dtype=np.int32)[:, None] - np.arange(cells)
         visible = (behind >= 0) & (behind < (window or cells))
         mask = np.where(visible, np.float16(0), np.float16(-np.inf))
-        self.call = Call(q, k, v, mask, k_type=kind, v_type=kind, exact=False, split=split)
+        self.call = AttentionCall(q, k, v, mask, k_type=kind, v_type=kind, exact=False, split=split)
         self.isa = isa
         self.flops = 4 * heads * size * int(visible.sum())
         self.bytes = k.nbytes + v.nbytes

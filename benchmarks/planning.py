@@ -16,7 +16,7 @@ from pathlib import Path
 
 from benchmarks.tables import ratio, table
 from eke.engine import Server, open_engine
-from eke.engine.install import install_engine
+from eke.engine.binary.install import install_engine
 from eke.hardware import detect_machine
 from eke.hardware.sizes import GIB, MIB
 from eke.measure.requests import extend, filler

@@ -8,17 +8,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from eke.engine import Engine, logs
 from eke.engine.flags import SPELLINGS
-from eke.engine.habits import Habits
-from eke.engine.probe import Support
+
+from eke.engine import Engine
+from eke.engine.binary.capabilities import Capabilities
+from eke.engine.binary.probe import Support
+from eke.engine.logs import server_log as logs
 from eke.hardware import Machine
 from eke.hardware.cards import find_card
 from eke.hardware.sizes import GIB
 from eke.measure import WORKLOADS, Workload
 from eke.plan import survey
-from eke.tune.candidate import Candidate
-from eke.tune.fitting import Stock
+from eke.tune.space.candidate import Candidate
+from eke.tune.space.resolve import Inventory
 from tests.plan import shapes
 
 _FLAGS = {flags[0] for flags in SPELLINGS.values()} - {"--moe-cache-mib"}
@@ -56,7 +58,7 @@ class Reported:
             rigs[index, None, None] = replace(rig, gpus=tuple(gpus))
             if gpus:
                 rigs[index, "none", None] = replace(rig, gpus=())
-        return Stock(engines, models, [], rigs, frozenset(range(len(engines))))
+        return Inventory(engines, models, [], rigs, frozenset(range(len(engines))))
 
     def baseline(self):
         return Candidate(context=self.context, attention="stock", **self.fixed)
@@ -74,7 +76,7 @@ def _engine(index, devices, speculation):
         frozenset(),
         MACHINE.cores,
         False,
-        Habits(lean=True, draft_depth=2, saves_draft=True, blas=False),
+        Capabilities(lean=True, draft_depth=2, saves_draft=True, blas=False),
         speculation,
         ("layer", "row", "tensor"),
     )

@@ -12,9 +12,10 @@ from statistics import geometric_mean
 import httpx
 
 from benchmarks.tables import ratio, table
-from eke.engine import kernel_switch, prompt_cache
-from eke.engine.probe import LOOPBACK, free_port
-from eke.engine.process import Process
+from eke.engine import kernel_switch
+from eke.engine.binary.probe import LOOPBACK, free_port
+from eke.engine.process.child import Process
+from eke.engine.snapshots import prompt_cache
 from eke.settings import Settings
 from tests.serve.served import GREEDY, Served, assistant, conversation, until, user
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks import gateway_cost, restarts, soak
 from eke.engine import open_engine
-from eke.engine.install import install_engine
+from eke.engine.binary.install import install_engine
 from eke.errors import EkeError
 from eke.hardware import detect_machine
 from eke.model.sample import sample_model

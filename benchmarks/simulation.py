@@ -16,10 +16,10 @@ from benchmarks.reported_machines import MACHINE, MACHINES
 from benchmarks.tables import table
 from eke.errors import BadInput
 from eke.measure import Measurement, Trial
-from eke.tune.fitting import Fitter
-from eke.tune.guide import Objection
-from eke.tune.options import Options
-from eke.tune.search import Search
+from eke.tune.search.loop import Search
+from eke.tune.space.guide import Objection
+from eke.tune.space.resolve import Resolver
+from eke.tune.space.search_space import SearchSpace
 
 NOISE = 0.05  # of each turn
 DRIFT, DRIFT_SECONDS = 0.05, 600  # the machine's pace wanders by this much, over about this long
@@ -31,7 +31,7 @@ class World:
     """One machine: its search space, and the whole grid with each point's true times."""
 
     def __init__(self, reported, folder):
-        self.reported, self.fitter = reported, Fitter(reported.stock(folder))
+        self.reported, self.fitter = reported, Resolver(reported.stock(folder))
         self.baseline = reported.baseline()
         self.options = self._options(reported.fixed)
         self._offers, self._columns = {}, {}
@@ -49,7 +49,7 @@ class World:
         self.grid_seconds = self._times.sum() + len(rows) * reported.load + sum(fills.values())
 
     def _options(self, fixed):
-        made = Options(
+        made = SearchSpace(
             self.fitter, self.baseline, frozenset(fixed), MACHINE, self.reported.workload
         )
         made.flash_by_default = dict.fromkeys(range(2), self.reported.flash_by_default)

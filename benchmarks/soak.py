@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 
 from benchmarks.tables import table
-from eke.engine import prompt_cache
+from eke.engine.snapshots import prompt_cache
 from eke.files import data_dir
 from tests.serve.served import (
     GREEDY,

@@ -11,9 +11,10 @@ from dataclasses import replace
 from statistics import geometric_mean
 
 from benchmarks.tables import ratio, table
-from eke.engine import open_engine, snapshots
-from eke.engine.flags import settings_args
-from eke.engine.process import Process, run
+from eke.engine import open_engine
+from eke.engine.args.command import settings_args
+from eke.engine.process.child import Process, run
+from eke.engine.snapshots import slot_files as snapshots
 from eke.errors import EngineError
 from eke.hardware import detect_machine
 from eke.measure import Workload, answers

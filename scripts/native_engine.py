@@ -11,8 +11,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from eke.engine.binary.install import RECEIPT
 from eke.engine.build.source import unpack
-from eke.engine.install import RECEIPT
 
 RELEASE = "llama_cpp_python-0.3.38"
 SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"

@@ -12,7 +12,7 @@ from filelock import FileLock
 from huggingface_hub import constants, hf_api
 
 from eke.engine import open_engine
-from eke.engine.install import install_engine
+from eke.engine.binary.install import install_engine
 from eke.hardware import detect_machine
 from eke.model import read_model
 from eke.model.presets import PRESETS

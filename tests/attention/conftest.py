@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from eke.attention.call import Call
+from eke.attention.call import AttentionCall
 from tests.kernels.targets import PATHS, as_parameters, replaying
 
 # The paths with 8-bit dot products take their attention from the path before them.
@@ -11,10 +11,12 @@ _OWN = [(isa, where) for isa, where in PATHS if not isa.endswith(("-vnni", "-dot
 
 @pytest.fixture(params=as_parameters(_OWN), scope="module")
 def kernel(request):
-    """Each path of the kernel, in each way that it can run here. It takes Call's arguments."""
+    """Each path of the kernel, in each way that it can run here. It takes AttentionCall's arguments."""
     isa, where = request.param
     if where == "here":
-        yield lambda *arrays, threads=2, **options: Call(*arrays, **options).run(threads, isa)
+        yield lambda *arrays, threads=2, **options: AttentionCall(*arrays, **options).run(
+            threads, isa
+        )
     else:
         with replaying(where) as process:
             yield functools.partial(process, isa=isa)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from eke.attention import arrays, flash_attention, library
-from eke.attention.call import Call
+from eke.attention.call import AttentionCall
 from eke.errors import BadInput
 from tests.attention.problems import Problem, assert_close
 
@@ -30,7 +30,7 @@ def test_arrays_in_any_layout():
 
 
 def test_python_runs_while_the_kernel_does():
-    call = Problem.make(kv_heads=8, tokens=256, cells=2048).on(Call)
+    call = Problem.make(kv_heads=8, tokens=256, cells=2048).on(AttentionCall)
     half_done = False
     for _ in range(20):  # in case this thread is not scheduled in time
         call.out[:] = np.nan
@@ -56,7 +56,7 @@ def test_python_runs_while_the_kernel_does():
 )
 def test_the_head_split_switch(monkeypatch, variable, asked, split):
     monkeypatch.setenv("EKE_FA_HEAD_SPLIT", variable)
-    monkeypatch.setattr(arrays.Call, "run", lambda call, *_: call.problem.split)
+    monkeypatch.setattr(arrays.AttentionCall, "run", lambda call, *_: call.problem.split)
     assert Problem.make().on(flash_attention, head_split=asked) == library.SPLITS[split]
 
 

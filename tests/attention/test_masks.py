@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from eke.attention import flash_attention, instruction_sets
-from eke.attention.call import Call
+from eke.attention.call import AttentionCall
 from tests.attention.problems import Problem, assert_close
 
 every_isa = pytest.mark.parametrize("isa", instruction_sets())
@@ -23,7 +23,7 @@ def forbid(array, page):
 
 def jobs_of(problem, threads=2):
     jobs = []
-    problem.on(Call).run(threads, jobs=jobs)
+    problem.on(AttentionCall).run(threads, jobs=jobs)
     return jobs
 
 

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 from eke.attention import flash_attention
-from eke.attention.call import Call
+from eke.attention.call import AttentionCall
 from tests.attention.problems import Problem, assert_close
 
 
 def run(problem, threads, split="best"):
     jobs = []
-    return problem.on(Call, split=split).run(threads, jobs=jobs), jobs
+    return problem.on(AttentionCall, split=split).run(threads, jobs=jobs), jobs
 
 
 @pytest.mark.parametrize("split", ["best", "not by head", "head", "query", "cell"])
@@ -73,6 +73,6 @@ def test_the_result_does_not_depend_on_which_thread_takes_a_job(tokens):
 def test_scratch_memory_does_not_grow_with_the_context(threads, tokens):
     def workspace(cells):
         k = np.broadcast_to(np.zeros(128, np.float16), (8, cells, 128))
-        return Call(np.zeros((16, tokens, 128)), k, k).workspace_bytes(threads)
+        return AttentionCall(np.zeros((16, tokens, 128)), k, k).workspace_bytes(threads)
 
     assert workspace(4096) == workspace(1 << 24) < threads * (2 << 20)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from eke.engine import logs
+from eke.engine.logs import server_log as logs
 from scripts.cli_reference import reference
 
 pytestmark = pytest.mark.small_vocabulary

@@ -6,8 +6,8 @@ import time
 import httpx
 import pytest
 
-from eke.engine.probe import free_port
-from eke.engine.process import Process
+from eke.engine.binary.probe import free_port
+from eke.engine.process.child import Process
 from eke.hardware.sizes import MIB
 from tests.plan.real import peak_mib
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import httpx
 import pytest
 
-from eke.engine import logs
-from eke.engine.probe import free_port
-from eke.engine.process import Process
+from eke.engine.binary.probe import free_port
+from eke.engine.logs import server_log as logs
+from eke.engine.process.child import Process
 from eke.model.probes import write_probe
 from eke.store import History
 

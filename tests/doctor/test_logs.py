@@ -14,9 +14,10 @@ from pathlib import Path
 import pytest
 
 from eke.doctor import check_log
-from eke.engine import Server, logs
-from eke.engine.diagnosis import findings_of, scan_log
-from eke.engine.process import run
+from eke.engine import Server
+from eke.engine.logs import server_log as logs
+from eke.engine.logs.diagnosis import findings_of, scan_log
+from eke.engine.process.child import run
 from eke.logrules.blocks import BLOCK
 from eke.settings import Settings
 

@@ -11,9 +11,10 @@ import pynvml
 import pytest
 
 from eke.doctor import builds, check_machine, memory, processor, run, watch
-from eke.engine import Server, nccl, open_engine
-from eke.engine.running import running_engines
-from eke.engine.traits import Traits, traits_of
+from eke.engine import Server, open_engine
+from eke.engine.binary import nccl
+from eke.engine.binary.build_info import BuildInfo, read_build_info
+from eke.engine.process.running import running_engines
 from eke.hardware import Gpu, detect_machine, modules, power
 from eke.hardware.abilities import abilities
 from eke.hardware.sizes import GIB, MIB
@@ -226,7 +227,9 @@ def test_a_real_engine_on_this_machine(eke, engine, machine):
     assert ("engine-lacks-instructions" in found) == ("AVX2" not in engine.support.features)
     assert not {"debug-build", "debug-build-unchecked"} & found.keys()
     with_card = replace(machine, gpus=(PASCAL,))
-    assert "engine-lacks-gpu" in grave(builds.check_build(engine, traits_of(engine), with_card))
+    assert "engine-lacks-gpu" in grave(
+        builds.check_build(engine, read_build_info(engine), with_card)
+    )
 
 
 def test_nccl_is_found_where_the_build_says(packaged, wrapped, tmp_path):
@@ -253,7 +256,7 @@ def test_a_debug_build_and_cuda_builds_that_do_not_suit(packaged, wrapped, machi
     said = "build: 1 (a) with GNU 12 for Linux x86_64 (debug)\nCUDA : ARCHS = 800,860 | X = 1"
     folder = wrapped(f"echo '{said}'")
     (folder / "libggml-cuda.so").write_bytes(b"\0libcudart.so.13\0libnccl.so.2\0")
-    traits = traits_of(replace(packaged, path=folder))
+    traits = read_build_info(replace(packaged, path=folder))
     assert (traits.debug, traits.architectures, traits.cuda_major) == (True, ((8, 0), (8, 6)), 13)
 
     def faults(gpu):
@@ -268,6 +271,6 @@ def test_a_debug_build_and_cuda_builds_that_do_not_suit(packaged, wrapped, machi
         (traits, found, ["nccl-mismatch"]),
         (replace(traits, cuda_major=12), found, []),
         (traits, None, ["nccl-missing"]),
-        (Traits(has_cuda=True, nccl=False), found, ["nccl-missing"]),
+        (BuildInfo(has_cuda=True, nccl=False), found, ["nccl-missing"]),
     ]:
         assert grave(builds.check_nccl(its, four, library)) == expected

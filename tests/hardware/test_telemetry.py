@@ -10,7 +10,7 @@ import pynvml
 import pytest
 
 from eke.hardware.telemetry import CardState, State, Watch
-from eke.tune.conditions import conditions, link
+from eke.tune.checks.conditions import conditions, link
 
 
 def test_a_card_is_read_as_far_as_it_answers(monkeypatch):

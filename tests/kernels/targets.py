@@ -15,7 +15,7 @@ import pytest
 from filelock import FileLock
 
 from eke.attention import instruction_sets, library_path
-from eke.attention.call import Call
+from eke.attention.call import AttentionCall
 
 ROOT = Path(__file__).parents[2]
 SANITIZE = "-fsanitize=address,undefined -fno-sanitize-recover=all"
@@ -124,15 +124,15 @@ class Replay:
         self.instruction_sets = process.stdout.readline().decode().split()
 
     def __call__(self, *arrays, isa, threads=2, **options):
-        """Attention, with the arguments of its Call."""
-        call = Call(*arrays, **options)
+        """Attention, with the arguments of its AttentionCall."""
+        call = AttentionCall(*arrays, **options)
         names = ("q", "k", "v", "mask", "sinks", "row_list", "out")
         self._send(-1, isa, threads, call.problem, map(call.arrays.get, names))
         self._receive(call.out)
         return call.out
 
     def run(self, call, threads, isa):
-        """As an `eke.kernels.Call` runs itself."""
+        """As an `eke.kernels.AttentionCall` runs itself."""
         tensors = [*call.inputs, *[None] * 7][:7] + [*call.outputs, None][:2]
         self._send(call.op, isa, threads, call.struct, (t and t.array for t in tensors))
         for tensor in call.outputs:

@@ -10,7 +10,7 @@ from eke.measure.cases import Case
 from eke.measure.replies import looped_tokens, work_of
 from eke.measure.script import text_tokens
 from eke.settings import Settings
-from eke.tune.vetting import MAX_CACHE_DRIFT
+from eke.tune.checks.validation import MAX_CACHE_DRIFT
 
 
 def test_drift_is_the_divergence_from_the_reference():

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from eke.errors import BadInput
-from eke.measure.cases import Call, Case, read_checks, read_prompts
+from eke.measure.cases import Case, ExpectedCall, read_checks, read_prompts
 
 TOOL = {"type": "function", "function": {"name": "done"}}
 ENTRIES = [
@@ -32,7 +32,7 @@ def test_checks_read_the_same_in_every_form(tmp_path, name, data):
     (tmp_path / name).write_bytes(data)
     assert read_checks(tmp_path / name) == (
         Case(prompt="Is 12:30 noon, señor?", expect=["no"]),
-        Case(prompt="Finish.", tools=[TOOL], tool_calls=[Call(name="done")]),
+        Case(prompt="Finish.", tools=[TOOL], tool_calls=[ExpectedCall(name="done")]),
     )
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from eke.engine import speculation
-from eke.engine.snapshots import snapshot_folder
+from eke.engine.args import speculation
+from eke.engine.snapshots.slot_files import snapshot_folder
 from eke.measure import Workload
 from eke.measure.turns import TurnTimer
 from eke.settings import Settings

@@ -7,11 +7,11 @@ import sys
 import time
 from dataclasses import replace
 
-from eke.engine.buffers import Buffers
-from eke.engine.flags import settings_args
-from eke.engine.probe import LOOPBACK, free_port
-from eke.engine.process import Process, run
-from eke.engine.server import Server
+from eke.engine.args.command import settings_args
+from eke.engine.binary.probe import LOOPBACK, free_port
+from eke.engine.client.server import Server
+from eke.engine.logs.buffers import Buffers
+from eke.engine.process.child import Process, run
 from eke.hardware.sizes import MIB
 from eke.plan.verify import check_devices
 

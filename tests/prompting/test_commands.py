@@ -5,7 +5,7 @@ import json
 import pytest
 
 from eke.engine import Server
-from eke.engine.prompts import CHAT, Prompt
+from eke.engine.client.prompts import CHAT, Prompt
 from eke.prompting import Renderer, check_template, scripts
 from eke.settings import Settings
 from scripts.native_engine import published_template

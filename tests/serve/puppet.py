@@ -15,8 +15,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 
-from eke.engine.probe import free_port
-from eke.engine.prompts import CHAT, Prompt
+from eke.engine.binary.probe import free_port
+from eke.engine.client.prompts import CHAT, Prompt
 from eke.prompting.templates import generated
 
 # POST queues replies, and GET lists the requests. The gateway takes no slot for such a name.

@@ -102,14 +102,6 @@ class Supervisor:
         try:
             await self._load(instance, first)
             await watching
-            if (
-                first
-                and not instance.loaded
-                and self._tries_left
-                and instance.server.lost_its_reason
-            ):
-                self._tries_left -= 1
-                return None
             self._become("restarting" if instance.loaded else self.state)
             crash = await asyncio.to_thread(self._record, instance)
         finally:

@@ -14,12 +14,13 @@ import psutil
 import pytest
 
 from benchmarks.reported_machines import MACHINES
-from eke.engine import exits
-from eke.engine.rolling import RollingLog
+from eke.engine.process import exit_codes as exits
+from eke.engine.process.rotating_log import RotatingLog
 from eke.hardware import evidence
 from eke.plan import plan
-from eke.serve import Choice, stepdown
-from eke.serve.watchdog import Watchdog
+from eke.serve import Choice
+from eke.serve.supervision import step_down as stepdown
+from eke.serve.supervision.watchdog import Watchdog
 from eke.settings import Settings
 from tests.serve.served import ENDLESS, conversation, until, user
 
@@ -167,7 +168,7 @@ def test_an_engine_that_never_loads_ends_the_command_and_leaves_a_record(eke, wr
 
 def test_a_log_rotates_and_is_never_truncated(tmp_path):
     for start in (0, 20):
-        log = RollingLog(tmp_path / "engine.log", max_bytes=100)
+        log = RotatingLog(tmp_path / "engine.log", max_bytes=100)
         for number in range(start, start + 20):
             log.write(f"line {number}")
         log.close()

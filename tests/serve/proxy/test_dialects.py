@@ -7,13 +7,13 @@ import openai
 import pytest
 
 from eke.engine import Server
-from eke.engine.prompts import CHAT, Prompt
+from eke.engine.client.prompts import CHAT, Prompt
 from eke.lazytools.catalogue import Catalogue
-from eke.serve.dialects import translate
+from eke.serve.proxy.dialects import translate
 from eke.settings import Settings
 from tests.lazytools.home import ASKED, TOOLS, calling, find
 from tests.prompting.thinker import thinker
-from tests.serve.test_lazy_tools import PORTO, SCRIPT
+from tests.serve.proxy.test_lazy_tools import PORTO, SCRIPT
 
 SYSTEM, QUESTION = ASKED[0]["content"], ASKED[1]
 FUNCTIONS = [tool["function"] for tool in TOOLS[:6]] + [

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from eke.engine import Server
-from eke.engine.snapshot_store import SnapshotStore
-from eke.engine.snapshots import lasting_folder
+from eke.engine.snapshots.slot_files import lasting_folder
+from eke.engine.snapshots.store import SnapshotStore
 from eke.model import read_model
 from eke.settings import Settings
 

@@ -7,9 +7,9 @@ import pytest
 
 from benchmarks.reported_machines import MACHINE, MACHINES
 from benchmarks.simulation import World, run
-from eke.engine.flags import server_command
-from eke.tune.fitting import Fitter
-from eke.tune.options import Options
+from eke.engine.args.command import server_command
+from eke.tune.space.resolve import Resolver
+from eke.tune.space.search_space import SearchSpace
 
 
 @pytest.fixture(scope="module")
@@ -17,9 +17,9 @@ def options(tmp_path_factory):
     @functools.cache
     def make(name, **fixed):
         reported = MACHINES[name]
-        fitter = Fitter(reported.stock(tmp_path_factory.mktemp("models")))
+        fitter = Resolver(reported.stock(tmp_path_factory.mktemp("models")))
         baseline = replace(reported.baseline(), **fixed)
-        return Options(fitter, baseline, frozenset(fixed), MACHINE, reported.workload)
+        return SearchSpace(fitter, baseline, frozenset(fixed), MACHINE, reported.workload)
 
     return make
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from eke.engine import open_engine
-from eke.engine.words import EMPTY_OVERRIDE
+from eke.engine.args.extra_args import EMPTY_OVERRIDE
 from eke.errors import EngineError
 from eke.hardware.sizes import GIB, MIB
 from eke.plan import plan, survey

@@ -9,9 +9,9 @@ import gguf
 import numpy as np
 import pytest
 
-from eke.engine import snapshots
+from eke.engine.snapshots import slot_files as snapshots
 from eke.model import read_model
-from eke.serve.thrift import Thrift
+from eke.serve.cache.cost_model import CostModel
 from tests.serve.served import (
     LIKELIEST,
     SAME,
@@ -167,7 +167,7 @@ def test_short_turns_write_nothing_until_a_stop(serve, eke, home):
 
 
 def test_a_large_state_is_written_only_for_much_that_is_new():
-    thrift = Thrift()
+    thrift = CostModel()
     thrift.saw_prefill(1000, 1)
     thrift.saw_file(30_000, 4 << 30, 8)
     assert (thrift.saves(33_000, 30_000), thrift.saves(41_000, 30_000)) == (False, True)

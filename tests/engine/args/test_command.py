@@ -3,7 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from eke.engine import Command, kernel_switch, logs, server_command
+from eke.engine import Command, kernel_switch, server_command
+from eke.engine.logs import server_log as logs
 from eke.errors import BadInput
 from eke.settings import Settings
 

@@ -3,26 +3,26 @@
 from dataclasses import fields, replace
 
 import pytest
+from eke.engine.passed import absorb
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eke.engine.habits import Habits
-from eke.engine.passed import absorb
+from eke.engine.binary.capabilities import Capabilities
 from eke.errors import BadInput
 from eke.hardware.sizes import GIB, MIB
 from eke.model import read_model
 from eke.plan import plan, survey
-from eke.plan.rules import cpu_fallback, refusal
+from eke.plan.placement.constraints import cpu_fallback, refusal
 from eke.settings import Settings
 from tests.engine import architectures
 from tests.plan import shapes
 
-NEW = Habits(lean=True, mixes_cache_types=True, skips_shared_layers=True, expert_cache=True)
+NEW = Capabilities(lean=True, mixes_cache_types=True, skips_shared_layers=True, expert_cache=True)
 Q8 = {"cache_k": "q8_0", "cache_v": "q8_0"}
 
 
 def on(*cards, ram=32, habits=None):
-    return replace(survey(cards=cards, ram_bytes=ram * GIB), habits=habits or Habits())
+    return replace(survey(cards=cards, ram_bytes=ram * GIB), habits=habits or Capabilities())
 
 
 def ids(things):
@@ -30,7 +30,7 @@ def ids(things):
 
 
 class TestFieldReports:
-    @pytest.mark.parametrize("habits", [Habits(), NEW])
+    @pytest.mark.parametrize("habits", [Capabilities(), NEW])
     def test_gtx_970_flash_attention_saves_and_a_quantised_cache_does_not(self, shape, habits):
         model, rig = shape("gemma-e2b", "q4_0"), on("GTX 970", habits=habits)
         made = plan(model, Settings(context=16384), rig)
@@ -103,7 +103,7 @@ GIVEN = st.builds(
     st.sampled_from(["llama-8b", "qwen-27b", "qwen-35b-moe", "gemma-e4b"]),
     CARDS,
     st.sampled_from([4, 16, 64]),
-    st.sampled_from([Habits(), NEW]),
+    st.sampled_from([Capabilities(), NEW]),
     GIVEN,
 )
 def test_any_plan_keeps_its_word(shape, name, cards, ram, habits, asked):

@@ -16,9 +16,9 @@ import psutil
 import pytest
 
 from eke.engine import list_engines
+from eke.engine.binary.install import RECEIPT, variants_of
 from eke.engine.build import Source, build_engine, make_recipe, toolkit, tools
 from eke.engine.build.source import REPOSITORY, unpack
-from eke.engine.install import RECEIPT, variants_of
 from eke.errors import EkeError
 from eke.hardware import Gpu
 from tests.serve.served import until

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from eke.engine import list_engines, open_engine
-from eke.engine.find import programs_in
+from eke.engine.binary.find import programs_in
 from eke.errors import BadInput, EngineError
 
 

@@ -4,11 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from eke.engine import logs
+from eke.engine.logs import server_log as logs
 from eke.errors import BadInput
-from eke.hardware import Gpu, peak
+from eke.hardware import Gpu
+from eke.hardware import processes as peak
 from eke.hardware.sizes import GIB, MIB
-from eke.plan import plan, rig, survey
+from eke.plan import plan, survey
+from eke.plan.devices import survey as rig
 from eke.settings import Settings
 
 LISTING = """Available devices:

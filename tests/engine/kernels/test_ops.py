@@ -16,7 +16,7 @@ from eke.model.types import KERNEL_TYPES
 from eke.model.vocabulary import byte_vocabulary
 from eke.plan import plan, survey
 from tests.engine import architectures
-from tests.engine.test_coverage import BASE, LETTERS, assert_agree, logits
+from tests.engine.kernels.test_attention import BASE, LETTERS, assert_agree, logits
 
 pytestmark = [pytest.mark.small_vocabulary, pytest.mark.threaded]
 

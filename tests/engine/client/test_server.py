@@ -5,9 +5,10 @@ import time
 import psutil
 import pytest
 
-from eke.engine import Server, logs, open_engine
-from eke.engine.process import describe_exit, run
-from eke.engine.server import Refused
+from eke.engine import Server, open_engine
+from eke.engine.client.server import Refused
+from eke.engine.logs import server_log as logs
+from eke.engine.process.child import describe_exit, run
 from eke.errors import BadInput, EngineError, EngineTimeout
 from eke.settings import Settings
 

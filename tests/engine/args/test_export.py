@@ -8,9 +8,9 @@ import pytest
 import yaml
 
 from eke.engine import Command, server_command
-from eke.engine.export import export
-from eke.engine.probe import LOOPBACK, free_port
-from eke.engine.process import Process
+from eke.engine.args.export import export
+from eke.engine.binary.probe import LOOPBACK, free_port
+from eke.engine.process.child import Process
 from eke.errors import BadInput
 from eke.settings import Settings
 

@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 
 from eke import attention
-from eke.engine import admit, admit_kernels, kernel, open_engine
-from eke.engine.choice import choose_attention, choose_kernels
-from eke.engine.logs import Device
+from eke.engine import admit, admit_kernels, open_engine
+from eke.engine.args import kernel_switch as kernel
+from eke.engine.kernels.selection import choose_attention, choose_kernels
+from eke.engine.logs.server_log import ListedDevice
 from eke.kernels import op_names
 from eke.settings import Settings
 from tests.kernels.targets import ROOT, cmake
@@ -169,7 +170,7 @@ def test_the_scalar_kernel_runs_only_when_asked_for(packaged, tiny, monkeypatch)
     [(5, (), "stock"), (4, (), "eke"), (99, ("-nkvo",), "eke"), (99, ("-dev", "none"), "eke")],
 )
 def test_with_a_gpu_the_kernel_needs_attention_on_the_cpu(packaged, tiny, layers, extra, expected):
-    with_card = replace(packaged, gpus=(Device("CUDA0", "GTX 970", 4 << 30),))
+    with_card = replace(packaged, gpus=(ListedDevice("CUDA0", "GTX 970", 4 << 30),))
     settings, _ = choose_attention(with_card, tiny, Settings(gpu_layers=layers, extra=extra))
     assert settings.attention == expected
 
@@ -184,5 +185,5 @@ def test_with_a_gpu_the_kernel_needs_attention_on_the_cpu(packaged, tiny, layers
     ],
 )
 def test_with_a_gpu_the_other_kernels_need_weights_in_ram(packaged, twin, settings, expected):
-    with_card = replace(packaged, gpus=(Device("CUDA0", "GTX 1060", 6 << 30),))
+    with_card = replace(packaged, gpus=(ListedDevice("CUDA0", "GTX 1060", 6 << 30),))
     assert choose_kernels(with_card, twin("tiny-moe"), settings)[0].kernels == expected

@@ -14,12 +14,12 @@ import pytest
 from eke.errors import EkeError, EngineError
 from eke.measure import Measurement, Trial, Workload
 from eke.settings import Settings
-from eke.tune.guide import Guide, Objection
-from eke.tune.search import CONFIRMING, Past, Search
-from eke.tune.space import Change, Space
+from eke.tune.search.loop import CONFIRMING, Past, Search
+from eke.tune.space.changes import Change, CommonChanges
+from eke.tune.space.guide import Guide, Objection
 
 BASELINE = Settings(attention="stock")
-SPACE = Space(
+SPACE = CommonChanges(
     kernel=True,
     flash_by_default=True,
     cache_types=("f16", "q8_0"),

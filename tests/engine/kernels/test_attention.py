@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from eke.engine import Server, open_engine
-from eke.engine.choice import choose_attention
+from eke.engine.kernels.selection import choose_attention
 from eke.settings import Settings
 from tests.engine import architectures
 from tests.plan.real import rpc_servers

@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from eke.engine import cuda
-from eke.engine.install import _Installer, install_engine, installed_engines
+from eke.engine.binary import cuda
+from eke.engine.binary.install import _Installer, install_engine, installed_engines
 from eke.errors import BadInput
 from eke.hardware import Gpu
 from eke.progress import QUIET, Progress

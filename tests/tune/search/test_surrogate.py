@@ -4,16 +4,16 @@ import random
 import pytest
 
 from eke.settings import Settings
-from eke.tune.belief import Belief, Sighting
+from eke.tune.search.surrogate import Observation, Surrogate
 
 A, B = Settings(), Settings(ubatch=64)
 
 
 def believe(waits):
-    belief, draw = Belief(A), random.Random(0)
+    belief, draw = Surrogate(A), random.Random(0)
     for turn, (settings, wait) in enumerate(waits):
         noisy = wait * draw.lognormvariate(0, 0.02)
-        belief.see(Sighting(settings, noisy, clock=10 * turn, sitting=0, load=turn))
+        belief.see(Observation(settings, noisy, clock=10 * turn, sitting=0, load=turn))
         belief.means([A])
     return belief
 

@@ -9,7 +9,7 @@ from eke.errors import BadInput, EkeError
 from eke.hardware.sizes import GIB, MIB
 from eke.model.remote import read_remote
 from eke.plan import survey
-from eke.plan.compare import compare
+from eke.plan.quantisations import compare
 from eke.settings import Settings
 from tests.model.stand_in import TOKEN
 

@@ -4,8 +4,8 @@ from pydoc_data.topics import topics
 import pytest
 
 from eke.engine import kernel_switch
-from eke.engine.logs import kernel_report
-from eke.engine.process import run
+from eke.engine.logs.kernel_log import kernel_report
+from eke.engine.process.child import run
 from eke.settings import Settings
 from tests.model.granite import granite_path
 
