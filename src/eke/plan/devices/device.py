@@ -23,7 +23,7 @@ class Device:
     shares_ram: bool = False
 
 
-@compat.renamed(capabilities="capabilities")
+@compat.renamed(habits="capabilities")
 @dataclass(frozen=True)
 class Rig:
     ram: Device
