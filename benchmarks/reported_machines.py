@@ -8,23 +8,22 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from eke.engine.flags import SPELLINGS
-
 from eke.engine import Engine
 from eke.engine.binary.capabilities import Capabilities
 from eke.engine.binary.probe import Support
-from eke.engine.logs import server_log as logs
+from eke.engine.logs.server_log import ListedDevice
 from eke.hardware import Machine
 from eke.hardware.cards import find_card
 from eke.hardware.sizes import GIB
 from eke.measure import WORKLOADS, Workload
 from eke.plan import survey
+from eke.settings import ENGINE_FLAGS, Settings
 from eke.tune.space.candidate import Candidate
 from eke.tune.space.resolve import Inventory
 from tests.plan import shapes
 
-_FLAGS = {flags[0] for flags in SPELLINGS.values()} - {"--moe-cache-mib"}
-_FLAGS |= {"-md", "-ctkd", "--spec-draft-n-max", "--spec-ngram-simple-size-m"}
+_FLAGS = {flags[0] for flags in ENGINE_FLAGS.values()} - {"--moe-cache-mib"}
+_FLAGS |= {"--spec-ngram-simple-size-m"}
 _MTP_DEPTHS = {1: 0.88, 2: 1, 3: 1.09, 4: 47.6 / 41.6, 6: 1.08, 8: 0.98, 16: 0.7}
 
 
@@ -36,15 +35,17 @@ class Reported:
     context: int
     workload: Workload
     load: float  # seconds
-    speeds: Callable  # of a candidate, its settings and its fit: prefill and decode, at depth
-    drifts: Callable = lambda candidate: candidate.cache_k == "q4_0"  # too far, so it may not win
-    dies: Callable = lambda fit: False
+    speeds: Callable  # of a candidate, its settings and its plan: prefill and decode, at depth
+    drifts: Callable = lambda candidate: (
+        candidate.settings.cache_k == "q4_0"
+    )  # too far, so it may not win
+    dies: Callable = lambda resolved: False
     flash_by_default: bool = True
     speculation: tuple[str, ...] = ("ngram-simple",)
     unreported: float = 0.03  # the spread of the effects that each seed draws for other settings
     fixed: dict = field(default_factory=lambda: {"batch": 2048})
 
-    def stock(self, folder):
+    def inventory(self, folder):
         models = [
             shapes.sparse(folder / f"{self.shape}-{k}.gguf", self.shape, k) for k in self.weights
         ]
@@ -54,14 +55,14 @@ class Reported:
             rig = survey(cards=[d.partition(":")[2] for d in devices], ram_bytes=32 * GIB)
             named = zip(rig.gpus, engines[-1].gpus, strict=True)
             gpus = [replace(g, name=d.name, backend=d.name[:-1].lower()) for g, d in named]
-            rig = replace(rig, engine=engines[-1], habits=engines[-1].support.habits)
+            rig = replace(rig, engine=engines[-1], capabilities=engines[-1].support.capabilities)
             rigs[index, None, None] = replace(rig, gpus=tuple(gpus))
             if gpus:
                 rigs[index, "none", None] = replace(rig, gpus=())
         return Inventory(engines, models, [], rigs, frozenset(range(len(engines))))
 
     def baseline(self):
-        return Candidate(context=self.context, attention="stock", **self.fixed)
+        return Candidate(Settings(context=self.context, attention="stock", **self.fixed))
 
 
 MACHINE = Machine(system="", cpu="", cores=6, threads=12, instructions=(), ram_bytes=32 * GIB)
@@ -82,14 +83,14 @@ def _engine(index, devices, speculation):
     )
     parts = (device.partition(":") for device in devices)
     gpus = (
-        logs.Device(f"{b}{i}", c, find_card(c).memory_bytes) for i, (b, _, c) in enumerate(parts)
+        ListedDevice(f"{b}{i}", c, find_card(c).memory_bytes) for i, (b, _, c) in enumerate(parts)
     )
     return Engine(Path(f"engine-{index}"), str(index), support, tuple(gpus))
 
 
-def _spilled(fit, slower):
+def _spilled(resolved, slower):
     """The speed that is left when the CPU runs some layers this many times slower."""
-    in_ram = len(fit.usages[-1].layers) / fit.job.all_layers
+    in_ram = len(resolved.usages[-1].layers) / resolved.inputs.all_layers
     return 1 / (1 + (slower - 1) * in_ram)
 
 
@@ -98,16 +99,18 @@ def _ubatch(settings):
 
 
 def _cache(c, factor):
-    return factor if c.cache_k else 1
+    return factor if c.settings.cache_k else 1
 
 
-def gtx_970(c, s, fit):
+def gtx_970(c, s, resolved):
     decode = 42.5 * _cache(c, 32.3 / 42.5) if s.flash_attn == "on" else 24.3 * _cache(c, 0.9)
-    return 450 * _ubatch(s) * _spilled(fit, 6), decode * (1, 0.9)[c.weights] * _spilled(fit, 4)
+    return 450 * _ubatch(s) * _spilled(resolved, 6), decode * (1, 0.9)[c.weights] * _spilled(
+        resolved, 4
+    )
 
 
-def gtx_1060(c, s, fit):
-    on_gpu, experts_in_ram = bool(fit.job.rig.gpus), c.placement == "planned"
+def gtx_1060(c, s, resolved):
+    on_gpu, experts_in_ram = bool(resolved.inputs.rig.gpus), c.placement == "planned"
     decode = 1.2 * (1, 1.4 / 1.2)[c.engine] * (1, 7.6 / 6.9, 8.1 / 6.9)[c.weights]
     decode *= (4.6 / 1.9 if experts_in_ram else 1.3) if on_gpu else 1
     decode *= 1.6 / 1.4 if s.flash_attn == "off" else 1.1 if s.attention == "eke" else 1
@@ -123,44 +126,46 @@ def _mtp(c):
     return 1.35 * _MTP_DEPTHS[c.draft_depth or 2] * cache
 
 
-def _turing(c, s, fit):
+def _turing(c, s, resolved):
     flash = 0.8 if s.flash_attn == "off" else 1
-    prefill = 505 * _ubatch(s) * flash * _spilled(fit, 10)
-    return prefill, flash * _cache(c, 0.93) * _spilled(fit, 12) * _mtp(c)
+    prefill = 505 * _ubatch(s) * flash * _spilled(resolved, 10)
+    return prefill, flash * _cache(c, 0.93) * _spilled(resolved, 12) * _mtp(c)
 
 
-def one_2080_ti(c, s, fit):
-    prefill, decode = _turing(c, s, fit)
+def one_2080_ti(c, s, resolved):
+    prefill, decode = _turing(c, s, resolved)
     return prefill, 41.6 / 1.35 * decode * (1, 0.96)[c.weights]
 
 
-def two_2080_ti(c, s, fit):
-    prefill, decode = _turing(c, s, fit)
+def two_2080_ti(c, s, resolved):
+    prefill, decode = _turing(c, s, resolved)
     split = {"row": 0.8, "tensor": 59.6 / 37.1 / 1.35}.get(s.split_mode, 1)
     return prefill, 37.1 * decode * split
 
 
-def three_2080_ti(c, s, fit):
-    prefill, decode = _turing(c, s, fit)
+def three_2080_ti(c, s, resolved):
+    prefill, decode = _turing(c, s, resolved)
     drafts = 77.6 / 23.1 * {16: 0.8, 96: 1}.get(c.draft_depth, 1) if c.speculation else 1
     return prefill, 23.1 * decode * drafts * {"row": 0.7, "tensor": 0.9}.get(s.split_mode, 1)
 
 
-def hexagon(c, s, fit):
+def hexagon(c, s, resolved):
     prefill = 6977 if s.hexagon_head_split is False else 11026
     flash = 0.6 if s.flash_attn == "off" else 1
-    return prefill / 1.06 * _ubatch(s) * flash * _spilled(fit, 20), 60 * flash * _spilled(fit, 2)
+    return prefill / 1.06 * _ubatch(s) * flash * _spilled(resolved, 20), 60 * flash * _spilled(
+        resolved, 2
+    )
 
 
-def rtx_4080(c, s, fit):
+def rtx_4080(c, s, resolved):
     prefill, decode = ((3300, 72), (3300 * 2.03, 72 * 1.19))[c.engine]
     flash = 0.75 if s.flash_attn == "off" else 1
-    decode *= flash * _cache(c, 0.95) * _spilled(fit, 12)
-    return prefill * _ubatch(s) * flash * _spilled(fit, 30), decode
+    decode *= flash * _cache(c, 0.95) * _spilled(resolved, 12)
+    return prefill * _ubatch(s) * flash * _spilled(resolved, 30), decode
 
 
-def _nearly_full(fit):
-    return any(usage.free < GIB // 4 for usage in fit.usages[:-1])
+def _nearly_full(resolved):
+    return any(usage.free < GIB // 4 for usage in resolved.usages[:-1])
 
 
 _TI, _MTP = "CUDA:2080 Ti:22G", ("ngram-simple", "draft-mtp")
@@ -183,7 +188,7 @@ MACHINES = {
         Workload(),
         60,
         gtx_1060,
-        drifts=lambda c: c.cache_k == "q4_0" or c.weights == 2,
+        drifts=lambda c: c.settings.cache_k == "q4_0" or c.weights == 2,
     ),
     "2080 Ti": Reported(
         "qwen-27b-mtp",

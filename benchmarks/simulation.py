@@ -31,11 +31,13 @@ class World:
     """One machine: its search space, and the whole grid with each point's true times."""
 
     def __init__(self, reported, folder):
-        self.reported, self.fitter = reported, Resolver(reported.stock(folder))
+        self.reported, self.resolver = reported, Resolver(reported.inventory(folder))
         self.baseline = reported.baseline()
-        self.options = self._options(reported.fixed)
+        self.space = self._space(reported.fixed)
         self._offers, self._columns = {}, {}
-        self.grid = [c for c in self._every_candidate() if not reported.dies(self.fitter.fit(c))]
+        self.grid = [
+            c for c in self._every_candidate() if not reported.dies(self.resolver.resolve(c))
+        ]
         self._times = np.array([self.times(c) for c in self.grid])
         rows = [
             [self._columns.setdefault(k, len(self._columns)) for k in self._drawn(c)]
@@ -45,43 +47,43 @@ class World:
         for has, row in zip(self._has, rows, strict=True):
             has[row] = 1
         self._allowed = np.array([not reported.drifts(c) for c in self.grid])
-        fills = {self.options.layout(c): self.fill(c) for c in self.grid}
+        fills = {self.space.layout(c): self.fill(c) for c in self.grid}
         self.grid_seconds = self._times.sum() + len(rows) * reported.load + sum(fills.values())
 
-    def _options(self, fixed):
+    def _space(self, fixed):
         made = SearchSpace(
-            self.fitter, self.baseline, frozenset(fixed), MACHINE, self.reported.workload
+            self.resolver, self.baseline, frozenset(fixed), MACHINE, self.reported.workload
         )
         made.flash_by_default = dict.fromkeys(range(2), self.reported.flash_by_default)
         return made
 
     def _every_candidate(self):
         """All that the changes lead to, once for each distinct server."""
-        options = self._options([*self.reported.fixed, "threads"])
-        found, queue = {self.fitter.setup(self.baseline): self.baseline}, [self.baseline]
+        space = self._space([*self.reported.fixed, "threads"])
+        found, queue = {self.resolver.setup(self.baseline): self.baseline}, [self.baseline]
         while queue:
-            for change in options.changes(queue.pop()):
-                if (setup := self.fitter.setup(change.settings)) not in found:
-                    found[setup] = change.settings
-                    queue.append(change.settings)
+            for change in space.changes(queue.pop()):
+                if (setup := self.resolver.setup(change.candidate)) not in found:
+                    found[setup] = change.candidate
+                    queue.append(change.candidate)
         for c in found.values():
             counts = itertools.product((None, 12, 5, 4, 3), (None, 12))
-            for t, tb in [(None, None)] if self.fitter.fit(c).whole else counts:
-                yield replace(c, threads=t, threads_batch=tb or (t and MACHINE.cores))
+            for t, tb in [(None, None)] if self.resolver.resolve(c).whole else counts:
+                yield c.but(threads=t, threads_batch=tb or (t and MACHINE.cores))
 
     def changes(self, candidate):
         if candidate not in self._offers:
-            self._offers[candidate] = self.options.changes(candidate)
+            self._offers[candidate] = self.space.changes(candidate)
         return self._offers[candidate]
 
     def times(self, c):
         """Of prefill and decode, before a seed's own effects."""
-        settings, workload = self.fitter.setup(c).settings, self.reported.workload
+        settings, workload = self.resolver.setup(c).settings, self.reported.workload
         if settings.flash_attn is None:
             settings = replace(
                 settings, flash_attn="on" if self.reported.flash_by_default else "off"
             )
-        prefill, decode = self.reported.speeds(c, settings, self.fitter.fit(c))
+        prefill, decode = self.reported.speeds(c, settings, self.resolver.resolve(c))
         return workload.prompt / prefill, workload.generate / decode
 
     def fill(self, c):
@@ -89,8 +91,8 @@ class World:
         return 0.8 * self.times(c)[0] * workload.depth / workload.prompt
 
     def _drawn(self, c):
-        idle = ("threads", "threads_batch") if self.fitter.fit(c).whole else ()
-        found = ((name, getattr(c, name)) for name in _UNREPORTED if name not in idle)
+        idle = ("threads", "threads_batch") if self.resolver.resolve(c).whole else ()
+        found = ((name, c.values[name]) for name in _UNREPORTED if name not in idle)
         return [
             pair
             for pair in found
@@ -139,13 +141,13 @@ class Bench:
 
     def trial(self, c, patience, reserve, purpose):
         self.trials += 1
-        world, layout = self.world, self.world.options.layout(c)
+        world, layout = self.world, self.world.space.layout(c)
         fill = 0 if layout in self.filled else world.fill(c)
         start, self.running = (c != self.running) * world.reported.load, None
         if not self.spend(start + fill + 0.5, reserve):
-            return Trial(c, "out of time")
-        if world.reported.dies(world.fitter.fit(c)):
-            return Trial(c, "failed", detail="exited with 0xc0000409")
+            return Trial(c.settings, "out of time")
+        if world.reported.dies(world.resolver.resolve(c)):
+            return Trial(c.settings, "failed", detail="exited with 0xc0000409")
         self.filled.add(layout)
         pace = self.wander + WARMING * (1 - math.exp(-self.clock / 1800))
         slow, true = math.exp(pace + self.draw.gauss(0, NOISE)), self.truth(c)
@@ -153,14 +155,14 @@ class Bench:
             true, t_pp=true.t_pp * slow, t_tg=true.t_tg * slow, empty_pp=true.empty_pp / slow
         )
         if not self.spend(min(taken.turn_seconds, patience or math.inf), reserve):
-            return Trial(c, "out of time")
+            return Trial(c.settings, "out of time")
         if patience and taken.turn_seconds > patience:
-            return Trial(c, "too slow")
+            return Trial(c.settings, "too slow")
         self.running = c
-        return Trial(c, "ok", taken, fill=((taken.workload.depth, fill),) if fill else ())
+        return Trial(c.settings, "ok", taken, fill=((taken.workload.depth, fill),) if fill else ())
 
-    def vet(self, c, final):
-        if not final and (c.cache_k or c.weights):
+    def validate(self, c, final):
+        if not final and (c.settings.cache_k or c.weights):
             self.spend(self.truth(c).t_tg * 64 / self.world.reported.workload.generate)
         return Objection("drifts too far", "", "answers") if self.world.reported.drifts(c) else None
 
@@ -179,9 +181,12 @@ class Run:
 def run(world, seed, budget):
     truth, best = world.truth(seed)
     bench = Bench(world, truth, budget, seed)
-    outcome = Search(bench, world.baseline, world.changes, guide=world.options, vet=bench.vet).run()
-    path = [outcome.baseline_settings, *(s.change.settings for s in outcome.steps if s.accepted)]
-    waits = [truth(settings).wait_seconds for settings in path]
+    search = Search(
+        bench, world.baseline, world.changes, guide=world.space, validate=bench.validate
+    )
+    outcome = search.run()
+    path = [outcome.start, *(s.change.candidate for s in outcome.steps if s.accepted)]
+    waits = [truth(candidate).wait_seconds for candidate in path]
     reached, interval = waits[0] / waits[-1], outcome.gain and outcome.gain.interval
     return Run(
         waits[-1] / best,
@@ -190,7 +195,7 @@ def run(world, seed, budget):
         bench.trials,
         any(after >= before * (1 - 1e-9) for before, after in itertools.pairwise(waits)),
         interval and interval[0] <= reached <= interval[1],
-        outcome.settings,
+        outcome.candidate,
     )
 
 

@@ -14,7 +14,7 @@ from benchmarks.tables import ratio, table
 from eke.engine import open_engine
 from eke.engine.args.command import settings_args
 from eke.engine.process.child import Process, run
-from eke.engine.snapshots import slot_files as snapshots
+from eke.engine.snapshots import slot_files
 from eke.errors import EngineError
 from eke.hardware import detect_machine
 from eke.measure import Workload, answers
@@ -68,7 +68,7 @@ def optimus(folder, engine, model, budget):
 @contextlib.contextmanager
 def _timer(engine, model, workload):
     with (
-        snapshots.snapshot_folder() as folder,
+        slot_files.snapshot_folder() as folder,
         contextlib.closing(TurnTimer(engine, model, workload, folder, math.inf)) as timer,
     ):
         yield timer
@@ -127,7 +127,7 @@ def report(engine_folder, budget, peer, rounds):
 
 
 def drifts(engine_folder):
-    """What the vet would score each cache type, as tune measures it."""
+    """Scores each cache type's drift in the way that tune does."""
     engine, model, found = open_engine(engine_folder or native_engine()), open_model(), {}
     stock = Settings(context=8192, attention="stock")
     caches = [("f16", "f16"), ("q8_0", "q8_0"), ("q8_0", "q4_0"), ("q4_0", "q4_0")]

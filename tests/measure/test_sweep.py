@@ -70,7 +70,7 @@ def test_the_row_that_would_fill_the_trained_context_is_left_out(packaged, tiny)
         (Settings(context=100), {}, "holds no row"),
         (Settings(context=1 << 20), {}, "trained for 32768"),
         (Settings(batch=64, ubatch=128), {}, "Raise -b"),
-        (Settings(extra=("-ub", "64")), {}, "before the --"),
+        (Settings(batch=32, extra=("-ub", "64")), {}, "smaller than -ub 64"),
         (Settings(), {"repeats": 0}, "repeats"),
         (Settings(), {"generate": 0}, "generated tokens"),
     ],

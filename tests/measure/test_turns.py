@@ -56,11 +56,12 @@ def test_a_depth_inside_the_window(engine, twin, timer):
 
 def test_a_draft_model_is_timed_at_depth_with_its_acceptance(engine, tiny, timer):
     """The model drafts for itself, so a draft cache that lacked the depth would show."""
-    words = (*speculation.kind_args(engine, speculation.DRAFT, tiny.path), "--temp", "0")
+    named = speculation.DRAFT if speculation.DRAFT in engine.support.speculation else None
+    drafting = replace(BASE, spec_type=named, draft_model=str(tiny.path))
     least = next(f for f in ("--spec-draft-p-min", "--draft-p-min") if f in engine.support.flags)
     turns = timer(engine, tiny)
     for threads in (2, 2, 1):
-        trial = turns.trial(replace(BASE, threads=threads, extra=(*words, least, "0")))
+        trial = turns.trial(replace(drafting, threads=threads, extra=("--temp", "0", least, "0")))
         assert trial.measurement, trial.detail
         assert trial.measurement.acceptance > 0.3
 
@@ -75,7 +76,8 @@ def test_a_drafter_never_sees_the_same_text_twice(packaged, tiny, timer):
 def test_failures_are_results_and_the_next_trial_runs(packaged, tiny, timer):
     turns = timer(packaged, tiny)
     assert turns.trial(BASE, patience=0.001).status == "too slow"
-    idle = turns.trial(replace(BASE, attention="eke", extra=("-fa", "off")))
+    # Settings would refuse -fa off beside the kernel, but only llama.cpp knows this spelling.
+    idle = turns.trial(replace(BASE, attention="eke", extra=("--flash_attn", "off")))
     assert (idle.status, idle.measurement) == ("failed", None)
     assert "gave the kernel no work" in idle.detail
     assert turns.trial(BASE).status == "ok"

@@ -104,6 +104,7 @@ def _show(number: int, as_json: bool) -> None:
     if as_json:
         trials = [
             asdict(entry.trial)
+            | {"settings": entry.trial.settings.stored()}
             | {"finished": entry.finished, "purpose": entry.notes.get("purpose")}
             for entry in entries
         ]

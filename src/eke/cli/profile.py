@@ -36,7 +36,7 @@ def profile(
             open_engine(engine, progress=progress), opened, settings, workload, progress
         )
     if as_json:
-        print_json({"version": 1, **asdict(found)})
+        print_json({"version": 1, **asdict(found), "settings": found.settings.stored()})
         return
     print(f"{opened.path.name} at depth {depth}, measured here")
     for phase, speed in found.speeds.items():

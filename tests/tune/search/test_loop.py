@@ -14,11 +14,13 @@ import pytest
 from eke.errors import EkeError, EngineError
 from eke.measure import Measurement, Trial, Workload
 from eke.settings import Settings
-from eke.tune.search.loop import CONFIRMING, Past, Search
+from eke.tune.search.evidence import Past
+from eke.tune.search.loop import CONFIRMING, Search
+from eke.tune.space.candidate import Candidate
 from eke.tune.space.changes import Change, CommonChanges
 from eke.tune.space.guide import Guide, Objection
 
-BASELINE = Settings(attention="stock")
+BASELINE = Candidate(Settings(attention="stock"))
 SPACE = CommonChanges(
     kernel=True,
     flash_by_default=True,
@@ -47,7 +49,8 @@ class Simulated:
         )
         return 10 * math.prod(mine)
 
-    def trial(self, settings, patience, reserve, purpose):
+    def trial(self, candidate, patience, reserve, purpose):
+        settings = candidate.settings
         if not self.trials or self.trials[-1].settings != settings:
             self.left -= self.load
         seconds = self.true_time(settings) * self.draw.lognormvariate(0, self.noise)
@@ -115,14 +118,14 @@ def test_a_clear_loser_is_stopped_and_a_crash_is_not_tried_again():
 
 def test_the_gain_comes_from_fresh_interleaved_pairs_alone():
     class Lucky(Simulated):
-        def trial(self, settings, patience, reserve, purpose):
+        def trial(self, candidate, patience, reserve, purpose):
             self.factors = {KERNEL: 0.8 if purpose.endswith(CONFIRMING) else 0.5}
-            return super().trial(settings, patience, reserve, purpose)
+            return super().trial(candidate, patience, reserve, purpose)
 
     outcome = search(bench := Lucky({}))
     last = [t for t, why in zip(bench.trials, bench.purposes, strict=True) if CONFIRMING in why]
     assert last == bench.trials[-8:]
-    assert "".join("AB"[t.settings != BASELINE] for t in last) in ("ABBAABBA", "BAABBAAB")
+    assert "".join("AB"[t.settings != BASELINE.settings] for t in last) in ("ABBAABBA", "BAABBAAB")
     assert (outcome.gain.value, outcome.gain.samples) == (pytest.approx(1.25), 4)
 
 
@@ -130,7 +133,7 @@ def test_the_gain_comes_from_fresh_interleaved_pairs_alone():
 def test_drift_is_not_taken_for_a_gain_and_is_measured(drift):
     benches = [Simulated({}, 500, noise=0.05, drift=drift, seed=seed) for seed in range(8)]
     outcomes = [search(bench) for bench in benches]
-    assert sum(outcome.settings != BASELINE for outcome in outcomes) <= 1
+    assert sum(outcome.candidate != BASELINE for outcome in outcomes) <= 1
     assert min(outcome.drift for outcome in outcomes) > 1.15
 
 
@@ -142,22 +145,22 @@ def test_a_real_gain_is_not_lost_in_noise():
 @pytest.mark.parametrize(("later", "verdict"), [(3, "not confirmed"), (math.nan, "failed")])
 def test_a_gain_that_fresh_pairs_do_not_repeat_is_taken_back(later, verdict):
     class Fickle(Simulated):
-        def trial(self, settings, patience, reserve, purpose):
+        def trial(self, candidate, patience, reserve, purpose):
             if purpose.endswith(CONFIRMING):
                 self.factors = {KERNEL: later}
-            return super().trial(settings, patience, reserve, purpose)
+            return super().trial(candidate, patience, reserve, purpose)
 
     outcome = search(Fickle({KERNEL: 0.8}))
-    assert (outcome.settings, outcome.gain) == (BASELINE, None)
+    assert (outcome.candidate, outcome.gain) == (BASELINE, None)
     assert verdicts(outcome)["eke's attention kernel"] == verdict
 
 
 def test_pairs_that_leave_a_gain_in_doubt_are_extended():
     class Shaky(Simulated):
-        def trial(self, settings, patience, reserve, purpose):
+        def trial(self, candidate, patience, reserve, purpose):
             first = purpose == f"with {CONFIRMING}" and purpose not in self.purposes
             self.factors = {KERNEL: 1.1 if first else 0.7}
-            return super().trial(settings, patience, reserve, purpose)
+            return super().trial(candidate, patience, reserve, purpose)
 
     outcome = search(Shaky({}), quick=True)
     assert (outcome.settings.attention, outcome.gain.samples > 2) == ("eke", True)
@@ -191,10 +194,10 @@ def test_it_says_what_the_budget_can_cover():
 
 def test_a_costly_candidate_cannot_use_up_the_last_comparison():
     class SlowToFill(Simulated):
-        def trial(self, settings, patience, reserve, purpose):
-            if settings.flash_attn == "off":
+        def trial(self, candidate, patience, reserve, purpose):
+            if candidate.settings.flash_attn == "off":
                 self.left = reserve
-            return super().trial(settings, patience, reserve, purpose)
+            return super().trial(candidate, patience, reserve, purpose)
 
     outcome = search(SlowToFill({KERNEL: 0.5}))
     assert verdicts(outcome)["flash attention off"] == "out of time"
@@ -216,37 +219,37 @@ def test_without_a_baseline_there_is_no_answer():
 
 def test_a_failure_steps_down_and_goes_on():
     class Smaller(Guide):
-        def step_down(self, settings, out_of_memory):
-            return None if settings.gpu_layers else replace(settings, gpu_layers=9)
+        def step_down(self, failed, out_of_memory):
+            return None if failed.settings.gpu_layers else failed.but(gpu_layers=9)
 
     outcome = search(Simulated({("gpu_layers", None): math.nan, KERNEL: 0.5}), guide=Smaller())
-    assert outcome.baseline_settings == replace(BASELINE, gpu_layers=9)
+    assert outcome.baseline_settings == replace(BASELINE.settings, gpu_layers=9)
     assert outcome.gain.value == pytest.approx(2)
 
 
 @pytest.mark.parametrize("only_at_last", [False, True])
 def test_the_fastest_cannot_win_against_an_objection(only_at_last):
-    def vet(settings, final):
-        if settings.cache_k and final >= only_at_last:
+    def validate(candidate, final):
+        if candidate.settings.cache_k and final >= only_at_last:
             return Objection("fails a check", "it skips a step", "answers")
 
-    outcome = search(Simulated({KERNEL: 0.7, Q8: 0.5}), vet=vet)
+    outcome = search(Simulated({KERNEL: 0.7, Q8: 0.5}), validate=validate)
     assert (outcome.settings.attention, outcome.settings.cache_k) == ("eke", None)
     assert verdicts(outcome)["q8_0 cache"] == "fails a check"
     assert outcome.gain.value == pytest.approx(1 / 0.7)
 
 
 def test_a_slower_candidate_wins_if_the_baseline_may_not():
-    def vet(settings, final):
-        return None if settings.cache_k else Objection("no margin", "")
+    def validate(candidate, final):
+        return None if candidate.settings.cache_k else Objection("no margin", "")
 
-    outcome = search(Simulated({Q8: 1.3}), vet=vet)
+    outcome = search(Simulated({Q8: 1.3}), validate=validate)
     assert (outcome.settings.cache_k, outcome.objection) == ("q8_0", None)
-    refused = search(Simulated({}), vet=lambda *_: Objection("fails a check", "no call"))
+    refused = search(Simulated({}), validate=lambda *_: Objection("fails a check", "no call"))
     assert refused.objection == "fails a check: no call"
 
 
-def test_ctrl_c_gives_the_best_so_far_and_a_second_sitting_goes_on_from_it():
+def test_ctrl_c_gives_the_best_so_far_and_a_second_session_goes_on_from_it():
     class Stopped(Simulated):
         def trial(self, *arguments):
             if len(self.trials) == 6:
@@ -258,7 +261,7 @@ def test_ctrl_c_gives_the_best_so_far_and_a_second_sitting_goes_on_from_it():
     assert (outcome.interrupted, outcome.settings.attention, outcome.gain) == (True, "eke", None)
 
     slower_now = Simulated(factors | {("slots", None): 2}, 1800)
-    earlier = list(map(Past, first.trials, itertools.count(10, 10)))
+    earlier = [Past(Candidate(t.settings), t, 10 * n) for n, t in enumerate(first.trials, 1)]
     outcome = search(slower_now, earlier=[earlier])
     assert slower_now.trials[1].settings not in [trial.settings for trial in first.trials]
     assert slower_now.trials[1].settings.attention == "eke"
@@ -299,16 +302,16 @@ def test_what_the_user_fixed_is_never_changed(field):
 def test_a_long_run_tries_even_a_change_that_looks_hopeless():
     def changes(best):
         yield from SPACE.changes(best)
-        if not best.rpc:
-            yield Change("far away", replace(best, rpc="x"), expected=-0.5, spread=0.01)
+        if not best.settings.rpc:
+            yield Change("far away", best.but(rpc="x"), expected=-0.5, spread=0.01)
 
     Search(bench := Simulated({}, 1600, noise=0.05), BASELINE, changes).run()
     assert bench.purposes.count("far away") == 1
 
 
 def test_going_back_to_the_usual_ubatch_leaves_no_odd_batch_behind():
-    offers = SPACE.changes(replace(BASELINE, ubatch=64, batch=64))
-    assert next(c.settings for c in offers if c.label == "ubatch 512") == BASELINE
+    offers = SPACE.changes(BASELINE.but(ubatch=64, batch=64))
+    assert next(c.candidate for c in offers if c.label == "ubatch 512") == BASELINE
 
 
 def test_a_container_quota_is_tried_first():

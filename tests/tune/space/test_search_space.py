@@ -13,27 +13,27 @@ from eke.tune.space.search_space import SearchSpace
 
 
 @pytest.fixture(scope="module")
-def options(tmp_path_factory):
+def space(tmp_path_factory):
     @functools.cache
     def make(name, **fixed):
         reported = MACHINES[name]
-        fitter = Resolver(reported.stock(tmp_path_factory.mktemp("models")))
-        baseline = replace(reported.baseline(), **fixed)
-        return SearchSpace(fitter, baseline, frozenset(fixed), MACHINE, reported.workload)
+        resolver = Resolver(reported.inventory(tmp_path_factory.mktemp("models")))
+        baseline = reported.baseline().but(**fixed)
+        return SearchSpace(resolver, baseline, frozenset(fixed), MACHINE, reported.workload)
 
     return make
 
 
-def reach(options, *labels):
+def reach(space, *labels):
     """The changes on offer after these, by label."""
-    offers = {c.label: c.settings for c in options.changes(options.baseline)}
+    offers = {c.label: c.candidate for c in space.changes(space.baseline)}
     for label in labels:
-        offers = {c.label: c.settings for c in options.changes(offers[label])}
+        offers = {c.label: c.candidate for c in space.changes(offers[label])}
     return offers
 
 
-def words(options, candidate):
-    setup = options.fitter.setup(candidate)
+def words(space, candidate):
+    setup = space.resolver.setup(candidate)
     command = server_command(setup.engine, setup.model, setup.settings)
     return " ".join([*(f"{key}={value}" for key, value in command.env.items()), *command.argv])
 
@@ -53,22 +53,22 @@ def words(options, candidate):
         ("Hexagon", ["Hexagon's split by token"], "GGML_HEXAGON_FA_HEAD_SPLIT=0"),
     ],
 )
-def test_a_change_reaches_the_command(options, name, labels, expected):
-    made = options(name)
+def test_a_change_reaches_the_command(space, name, labels, expected):
+    made = space(name)
     assert expected in words(made, reach(made, *labels[:-1])[labels[-1]])
     assert expected not in words(made, made.baseline)
 
 
-def test_what_would_not_fit_or_has_no_work_is_not_offered(options):
-    made = options("2080 Ti", context=98304, ubatch=2048)
+def test_what_would_not_fit_or_has_no_work_is_not_offered(space):
+    made = space("2080 Ti", context=98304, ubatch=2048)
     offers = reach(made)
     assert made.pruned["flash attention off"][1] == "does not fit"
     assert not [text for text in offers if "flash" in text or "thread" in text or "kernel" in text]
 
 
-def test_a_fixed_placement_and_a_fixed_drafter_stay(options):
+def test_a_fixed_placement_and_a_fixed_drafter_stay(space):
     fixed = {"split_mode": "row", "tensor_split": "1,1", "extra": ("--spec-type", "draft-mtp")}
-    made = options("two 2080 Ti", **fixed)
+    made = space("two 2080 Ti", **fixed)
     offers = reach(made)
     assert "draft depth 4" in offers
     for candidate in offers.values():
@@ -77,21 +77,25 @@ def test_a_fixed_placement_and_a_fixed_drafter_stay(options):
         assert (line.count("--spec-type"), "draft-mtp" in line) == (1, True)
 
 
-def test_out_of_memory_steps_down_to_less_on_the_card_and_then_ends(options):
-    made = options("GTX 1060")
+def test_out_of_memory_steps_down_to_less_on_the_card_and_then_ends(space):
+    made = space("GTX 1060")
     candidate, free = reach(made, "engine engine-1")["experts in RAM"], []
     while candidate:
-        free.append(made.fitter.fit(candidate).usages[0].free)
+        free.append(made.resolver.resolve(candidate).usages[0].free)
         on_the_card = candidate
         candidate = made.step_down(candidate, out_of_memory=True)
     assert free[0] < free[1] < free[2]
-    assert on_the_card.cache_k == "q8_0"
+    assert on_the_card.settings.cache_k == "q8_0"
+
+
+def traits(winner):
+    return winner.settings.flash_attn, winner.settings.cache_k, winner.weights
 
 
 def test_the_970_gets_flash_attention_and_the_largest_weights(tmp_path):
     world = World(replace(MACHINES["GTX 970"], unreported=0), tmp_path)
     found = run(world, seed=0, budget=900)
-    assert (found.winner.flash_attn, found.winner.cache_k, found.winner.weights) == ("on", None, 0)
+    assert traits(found.winner) == ("on", None, 0)
     assert (found.regret, found.seconds <= 900) == (pytest.approx(1, abs=0.03), True)
 
 
@@ -99,5 +103,5 @@ def test_the_970_gets_flash_attention_and_the_largest_weights(tmp_path):
 def test_the_1060_gets_the_opposite(tmp_path):
     world = World(replace(MACHINES["GTX 1060"], unreported=0), tmp_path)
     winner = run(world, seed=0, budget=world.grid_seconds / 5).winner
-    assert (winner.flash_attn, winner.cache_k, winner.weights) == ("off", "q8_0", 1)
-    assert world.fitter.setup(winner).settings.n_cpu_moe
+    assert traits(winner) == ("off", "q8_0", 1)
+    assert world.resolver.setup(winner).settings.n_cpu_moe

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from eke.engine import Engine
 from eke.model import Model
-from eke.settings import TABLE, Settings
+from eke.settings import Settings
 
 Placement = Literal["planned", "no expert cache", "whole layers"]
 
@@ -41,7 +41,7 @@ class Candidate:
 
     def but(self, **changes: Any) -> "Candidate":
         """Returns a copy with these settings or choices changed."""
-        settings = {name: changes.pop(name) for name in changes.keys() & TABLE.keys()}
+        settings = {name: changes.pop(name) for name in changes.keys() - _CHOICES}
         return replace(self, settings=replace(self.settings, **settings), **changes)
 
     @functools.cached_property
