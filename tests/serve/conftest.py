@@ -1,9 +1,29 @@
 import contextlib
+import multiprocessing
+import os
+from pathlib import Path
 
 import pytest
 
+from tests import command
 from tests.serve.puppet import install
 from tests.serve.served import Served
+
+command.PRELOADED.append("eke.serve")
+
+
+class Forked(Served):
+    """It forks from a process that has imported eke, which is most of a server's start."""
+
+    def launch(self, words, outputs):
+        arguments = words, dict(os.environ), Path.cwd(), outputs
+        context = multiprocessing.get_context("forkserver")
+        (process := context.Process(target=command._main, args=arguments)).start()
+        return process
+
+    @property
+    def exit_code(self):
+        return self.process.exitcode
 
 
 @pytest.fixture(params=["packaged", pytest.param("new", marks=pytest.mark.native)])
@@ -12,11 +32,11 @@ def engine(request, build):
 
 
 @pytest.fixture
-def serve(packaged, tiny):
+def serve(eke, packaged, tiny):
     with contextlib.ExitStack() as stack:
 
-        def start(*words, engine=packaged.path, model=tiny, **more):
-            return stack.enter_context(Served(engine, model.path, "-c", 4096, *words, **more))
+        def start(*words, engine=packaged.path, model=tiny, kind=Forked, **more):
+            return stack.enter_context(kind(engine, model.path, "-c", 4096, *words, **more))
 
         yield start
 

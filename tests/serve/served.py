@@ -8,13 +8,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import httpx
 import psutil
 
 from tests.serve.puppet import ROUTE
 
-_WORDS = "river stone lamp north seven quiet market winter copper garden letter engine"
+# Each is one token, even in the small vocabulary.
+_WORDS = "house heart paper north field story market family money ground nature engine"
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
 ENDLESS = {"prompt": "Once", "stream": True, "ignore_eos": True, "n_predict": 4000}
 SAME = 0.25  # another split into batches moves a twin's log probabilities by up to 0.15
@@ -46,26 +48,35 @@ def until(condition, seconds=60):
 
 class Served:
     def __init__(self, engine, model, *words, key=None):
-        argv = [sys.executable, "-m", "eke", "serve", model, "--json", "--port", 0]
-        argv += [*(["--engine", engine] if engine else ()), *(["--api-key", key] if key else ())]
-        self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        self.process = subprocess.Popen(
-            list(map(str, [*argv, *words])), stdout=subprocess.PIPE, stderr=self._errors, text=True
-        )
-        lines = iter(self.process.stdout.readline, "}\n")
-        printed = "".join(line or self._never_started() for line in lines)
-        self.started = json.loads(printed + "}")
+        given = [*(["--engine", engine] if engine else ()), *(["--api-key", key] if key else ())]
+        self._folder = tempfile.TemporaryDirectory()
+        self._stdout, self._stderr = (Path(self._folder.name, name) for name in ("out", "err"))
+        self._stdout.touch()
+        words = ["serve", model, "--json", "--port", 0, *given, *words]
+        self.process = self.launch(list(map(str, words)), [self._stdout, self._stderr])
+        until(lambda: self._stdout.read_text().endswith("\n}\n") or self.ended, 600)
+        assert not self.ended, self.said
+        self.started = json.loads(self._stdout.read_text())
         self.url = self.started["url"]
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.http = httpx.Client(base_url=self.url, headers=headers, trust_env=False, timeout=300)
 
-    def _never_started(self):
-        self.process.wait()
-        raise AssertionError(self.said)
+    def launch(self, words, outputs):
+        with outputs[0].open("wb") as stdout, outputs[1].open("wb") as stderr:
+            argv = [sys.executable, "-m", "eke", *words]
+            return subprocess.Popen(argv, stdout=stdout, stderr=stderr)
+
+    @property
+    def exit_code(self):
+        return self.process.poll()
+
+    @property
+    def ended(self):
+        return self.exit_code is not None
 
     @property
     def said(self):
-        return os.pread(self._errors.fileno(), 1 << 20, 0).decode()
+        return self._stderr.read_text()
 
     def chat(self, messages, **more):
         reply = self.http.post("/v1/chat/completions", json=GREEDY | {"messages": messages} | more)
@@ -73,13 +84,13 @@ class Served:
         return reply.json()
 
     def events(self, route, body, **headers):
-        """The lines of a stream, without the empty ones."""
+        """Returns the lines of a stream, without the empty ones."""
         reply = self.http.post(route, json=body | {"stream": True}, headers=headers)
         assert reply.status_code == 200, reply.text
         return list(filter(None, reply.text.split("\n")))
 
     def script(self, *replies):
-        """For a puppet."""
+        """Queues a puppet's next replies."""
         self.http.post(ROUTE, json=replies).raise_for_status()
 
     def seen(self):
@@ -93,7 +104,7 @@ class Served:
         return self.status()["requests"][-1]
 
     def engine_client(self):
-        """Past the gateway, as only the engine's owner can."""
+        """Returns a client that talks to the engine directly, with the engine's own key."""
         process = psutil.Process(self.status()["engine_pid"])
         port = process.cmdline()[process.cmdline().index("--port") + 1]
         key = {"Authorization": f"Bearer {process.environ()['LLAMA_API_KEY']}"}
@@ -104,19 +115,19 @@ class Served:
         return pid
 
     def stop(self, number=signal.SIGTERM):
-        self.process.send_signal(number)
-        self.process.communicate(timeout=120)
-        return self.process.returncode
+        os.kill(self.process.pid, number)
+        until(lambda: self.ended, 120)
+        return self.exit_code
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        if self.process.returncode is None:
+        if not self.ended:
             self.stop()
         self.http.close()
         said = self.said
-        self._errors.close()
+        self._folder.cleanup()
         assert "Traceback" not in said, said
 
 

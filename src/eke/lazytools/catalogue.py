@@ -14,9 +14,11 @@ from eke.chats import Document, decoded, function_of, tool_call
 
 MAX_TOOLS = 2000
 _INDEX_CHARACTERS = 4400  # beyond which the summaries are cut shorter, and in the end left out
-_WORTH = 4000  # characters of schemas; fewer cost less than a lookup's round does
+_LEAST_SAVING = 4000  # characters of schemas; fewer cost less than a lookup's round does
 _SUMMARY_WORDS = 10
-_LOOSE_ENDS = r"(\W+(an?|and|as|at|by|for|from|in|into|its|of|on|or|such|that|the|to|with))*\W*$"
+_TRAILING_WORDS = (
+    r"(\W+(an?|and|as|at|by|for|from|in|into|its|of|on|or|such|that|the|to|with))*\W*$"
+)
 
 
 class Catalogue:
@@ -30,9 +32,9 @@ class Catalogue:
 
     @classmethod
     def of(cls, tools: object, pins: Sequence[str] = ()) -> Self | None:
-        """None if they are malformed, or too small for an index to pay.
+        """Returns None if the tools are malformed, or too small for an index to save tokens.
 
-        Once a client marks any tool with `defer_loading: true`, it has chosen them all.
+        If a client marks any tool with `defer_loading: true`, only the marked ones are deferred.
         """
         if not (isinstance(tools, list) and len(tools) <= MAX_TOOLS):
             return None
@@ -52,15 +54,14 @@ class Catalogue:
             return None
         made = cls(tools, deferred)
         spared = sum(len(made.schema(name)) for name in deferred)
-        return (
-            made if chosen or spared > max(_WORTH, 2 * len(json.dumps(made.shown[-2:]))) else None
-        )
+        pays = spared > max(_LEAST_SAVING, 2 * len(json.dumps(made.shown[-2:])))
+        return made if chosen or pays else None
 
     def schema(self, name: str) -> str:
         return json.dumps(self.functions[name], ensure_ascii=False, separators=(",", ":"))
 
     def wrapped(self, call: Document) -> Document:
-        """A client's call, as the model would have made it."""
+        """Returns a client's call as the model would have made it."""
         function = call["function"]
         if function["name"] not in self.deferred:
             return call
@@ -68,7 +69,7 @@ class Catalogue:
         return tool_call(call.get("id", ""), self.caller, inner)
 
     def unwrapped(self, call: Document) -> tuple[object, object]:
-        """The name and arguments that the model meant."""
+        """Returns the name and arguments that the model meant."""
         name, arguments = call["function"]["name"], decoded(call["function"].get("arguments"))
         if name != self.caller:
             return name, arguments
@@ -117,4 +118,4 @@ def _plain(function: Document) -> Document:
 
 def _summary(description: str, words: int) -> str:
     clause = re.split(r"[.;:](?:\s|$)|\n| \(|。", description.strip()[:200], maxsplit=1)[0]
-    return re.sub(_LOOSE_ENDS, "", " ".join(clause.split()[:words])[: 10 * words])
+    return re.sub(_TRAILING_WORDS, "", " ".join(clause.split()[:words])[: 10 * words])

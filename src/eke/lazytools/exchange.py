@@ -10,7 +10,7 @@ from eke.lazytools.validation import faults
 
 MAX_LOOKUPS, MAX_CORRECTIONS = 3, 2  # rounds of each, for one request
 FOUND, MAX_NAMES = 5, 10  # schemas for a query, and for a list of names
-BETWEEN = "\n\n"  # the texts of two rounds
+BETWEEN = "\n\n"  # separates the texts of two rounds
 
 
 class Exchange:
@@ -31,10 +31,10 @@ class Exchange:
         body: Document = self._request | {"tool_choice": self._choice}
         if not self.fell_back:
             return body | {"tools": self._catalogue.shown, "messages": self._history + self._hidden}
-        return body | {"tools": [t for t in body["tools"] if self._may(function_of(t)["name"])]}
+        return body | {"tools": [t for t in body["tools"] if self._allows(function_of(t)["name"])]}
 
     def take(self, message: Document, cut_short: bool = False) -> Document | None:
-        """The client's message, or None if the model must go on. It blocks, to store the turn."""
+        """Returns the client's message, or None if another round follows. It writes to disk."""
         for key, earlier in self._said.items():
             text = message.get(key) or ""
             self._said[key] = earlier + BETWEEN * bool(earlier and text) + text
@@ -45,29 +45,26 @@ class Exchange:
         reply |= {key: message[key] for key in ("reasoning_content",) if message.get(key)}
         if self._choice == "none":
             calls = []
-        elif (
-            cut_short
-            and calls
-            and not isinstance(decoded(calls[-1]["function"].get("arguments") or "?"), dict)
-        ):
-            calls = calls[:-1]  # the limit cut it off
+        elif cut_short and calls:  # the token limit may have cut off the last call
+            arguments = decoded(calls[-1]["function"].get("arguments") or "?")
+            calls = calls if isinstance(arguments, dict) else calls[:-1]
         meant = [self._catalogue.unwrapped(call) for call in calls]
-        calls = [_tidy(call, i, self._history + self._hidden) for i, call in enumerate(calls)]
+        calls = [_valid(call, i, self._history + self._hidden) for i, call in enumerate(calls)]
         reply |= {"tool_calls": calls} if calls else {}
         real = [name != self._catalogue.finder for name, _ in meant]
-        objections = [self._objection(*pair) for pair in meant]
+        errors = [self._call_error(*pair) for pair in meant]
         answers = [
-            objection if is_real else self._lookup(arguments)
-            for objection, is_real, (_, arguments) in zip(objections, real, meant, strict=True)
+            error if is_real else self._lookup(arguments)
+            for error, is_real, (_, arguments) in zip(errors, real, meant, strict=True)
         ]
-        if not any(objections) and (any(real) or not calls or cut_short):
+        if not any(errors) and (any(real) or not calls or cut_short):
             made = zip(calls, meant, real, strict=True)
             own = [tool_call(call["id"], str(n), a) for call, (n, a), is_real in made if is_real]
             named = {call["function"]["name"] for call in calls}
             changed = self._hidden or named - self._catalogue.functions.keys()
             record = HiddenTurn(self._hidden, reply, answers, self._said["content"])
             return self._deliver(own, record if changed else None)
-        self._go_on(reply, answers, failed=any(objections))
+        self._go_on(reply, answers, failed=any(errors))
         return None
 
     def _go_on(self, reply: Document, answers: list[str | None], failed: bool) -> None:
@@ -90,16 +87,16 @@ class Exchange:
         self._store.keep([*self._request["messages"], message], record)
         return message
 
-    def _may(self, name: str) -> bool:
+    def _allows(self, name: str) -> bool:
         return self._allowed is None or name in self._allowed
 
-    def _objection(self, name: object, arguments: object) -> str | None:
+    def _call_error(self, name: object, arguments: object) -> str | None:
         catalogue = self._catalogue
         if name == catalogue.finder:
             return None
         if not isinstance(name, str) or name not in catalogue.functions:
             return f"Error: {self._unknown(name)}"
-        if not self._may(name):
+        if not self._allows(name):
             return f"Error: call only {' or '.join(self._allowed or ())} now."
         if found := faults(arguments, catalogue.functions[name].get("parameters")):
             return f"Error: {'; '.join(found)}. Call it again, by this:\n{catalogue.schema(name)}"
@@ -115,7 +112,7 @@ class Exchange:
         functions = [self._catalogue.functions[name] for name in self._catalogue.deferred]
         asked = [m for m in self._request["messages"] if m.get("role") == "user"]
         context = text_of(asked[-1]) if asked else ""
-        return [name for name in rank(query, functions, context) if self._may(name)][:FOUND]
+        return [name for name in rank(query, functions, context) if self._allows(name)][:FOUND]
 
     def _lookup(self, arguments: object) -> str:
         catalogue = self._catalogue
@@ -138,9 +135,9 @@ class Exchange:
         return "\n".join([*lines, f"Run them with {catalogue.caller}."])
 
     def _look_up_ahead(self, names: list[str]) -> None:
-        """The engine can require a call, but not of one tool. So the prompt has to."""
+        """Asks for these tools in the prompt, since the engine cannot require a particular one."""
         asked = {"names": names}
-        call = _tidy(tool_call("", self._catalogue.finder, asked), 0, self._history)
+        call = _valid(tool_call("", self._catalogue.finder, asked), 0, self._history)
         must = f" Call {' or '.join(names)} now." * (self._choice == "required")
         self._hidden += [
             {"role": "assistant", "content": "", "tool_calls": [call]},
@@ -149,20 +146,18 @@ class Exchange:
 
 
 def read_choice(choice: object) -> tuple[object, list[str] | None]:
-    """As the engine takes it, and the only tools that it allows."""
+    """Returns `tool_choice` in a form that the engine accepts, and the tools that it allows."""
     if named := function_of(choice):
         return "required", [named["name"]]
     if isinstance(choice, dict) and isinstance(allowed := choice.get("allowed_tools"), dict):
         tools = allowed.get("tools")
-        names = (
-            [f["name"] for t in tools if (f := function_of(t))] if isinstance(tools, list) else []
-        )
-        return allowed.get("mode", "auto"), names or None
+        functions = map(function_of, tools if isinstance(tools, list) else [])
+        return allowed.get("mode", "auto"), [f["name"] for f in functions if f] or None
     return choice or "auto", None
 
 
-def _tidy(call: Document, place: int, before: list[Document]) -> Document:
-    """With an id, and with arguments that are JSON: the engine refuses a history with others."""
+def _valid(call: Document, place: int, before: list[Document]) -> Document:
+    """Gives the call an id and JSON arguments, without which the engine refuses a history."""
     function, identifier = call["function"], call.get("id")
     if not identifier:  # Mistral's templates want nine letters or digits
         identifier = hashlib.sha256(ascii((before, place)).encode()).hexdigest()[:9]

@@ -1,8 +1,8 @@
 """Keeps the turns that a client never saw, and puts them back into its later requests.
 
 A reply is recognised by its calls and the first one's id, or without calls by the conversation up
-to it. Failing that, as when a client has new ids or a new system prompt, by that conversation
-without its system messages.
+to it. If a client has changed the ids or the system prompt, the reply is recognised by that
+conversation without its system messages.
 """
 
 import contextlib
@@ -52,7 +52,7 @@ class HiddenTurns:
             self._written += 1
 
     def put_back(self, messages: list[Document], catalogue: Catalogue) -> list[Document]:
-        """The conversation as the model had it."""
+        """Returns the conversation as the model saw it, with its hidden turns."""
         whole, links, end = list[Document](), _chain(messages), 0
         while end < len(messages):
             message, link, start = messages[end], links[end], end + 1
@@ -71,7 +71,7 @@ class HiddenTurns:
             path.unlink(missing_ok=True)
 
     def _paths(self, link: tuple[str, str], reply: Document) -> list[Path]:
-        """The exact one, and the loose one."""
+        """Returns the path for an exact match, and the one that ignores ids and system messages."""
         calls, (exact, loose) = calls_of(reply), link
         exact = _digest(calls[0].get("id"), _calls(reply)) if calls else _digest(exact)
         return [self.folder / f"{key}.json" for key in (exact, loose)]
@@ -122,7 +122,7 @@ def _restored(record: HiddenTurn, seen: Document, results: list[Document]) -> li
 
 
 def _chain(messages: list[Document]) -> list[tuple[str, str]]:
-    """A digest of the conversation up to each message: with its system messages, and without."""
+    """Hashes the conversation up to each message, with its system messages and without them."""
     links, exact, loose = [], "", ""
     for message in messages:
         own = _digest(message.get("role"), text_of(message).strip(), _calls(message))

@@ -11,29 +11,29 @@ import snowballstemmer
 
 from eke.chats import Document
 
-_NAME, _PARAMETER = 3, 0.4  # a word's weight there, against 1 in the description
-_KINDRED, _CONTEXT = 0.4, 0.2  # and in the query: a word of like meaning, a word of the user's
-_SATURATION, _LENGTH = 1.2, 0.75
+_NAME, _PARAMETER = 3, 0.4  # a word's weight there; in the description it is 1
+_SYNONYM, _CONTEXT = 0.4, 0.2  # the weights of a query's synonyms and of the user's words
+_K1, _B = 1.2, 0.75  # BM25's usual parameters
 _LONGEST = 4000  # characters of any one text
-# Scripts without spaces go by the character.
+# In scripts without spaces, each character counts as a word.
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+")
 
 
 def rank(query: str, functions: Sequence[Document], context: str = "") -> list[str]:
-    """The names of those that match at all, the best first. `context` is what the user asked."""
-    own, kindred = _stems(query), _kindred()
+    """Returns the names of the tools that match, the best first. `context` is the user's text."""
+    own, synonyms = _stems(query), _synonyms()
     weights = dict.fromkeys(_stems(context), _CONTEXT)
-    weights |= {other: _KINDRED for stem in own for other in sorted(kindred.get(stem, ()))}
+    weights |= {other: _SYNONYM for stem in own for other in sorted(synonyms.get(stem, ()))}
     weights |= dict.fromkeys(own, 1)
     counts = {function["name"]: _counts(function) for function in functions}
     lengths = {name: sum(found.values()) for name, found in counts.items()}
     usual, scores = sum(lengths.values()) / max(1, len(counts)), dict[str, float]()
     for stem, weight in weights.items():
         having = {name: found[stem] for name, found in counts.items() if stem in found}
-        rarity = math.log(1 + (len(counts) - len(having) + 0.5) / (len(having) + 0.5))
+        idf = math.log(1 + (len(counts) - len(having) + 0.5) / (len(having) + 0.5))
         for name, count in having.items():
-            damping = _SATURATION * (1 - _LENGTH + _LENGTH * lengths[name] / usual)
-            scores[name] = scores.get(name, 0) + weight * rarity * count / (count + damping)
+            damping = _K1 * (1 - _B + _B * lengths[name] / usual)
+            scores[name] = scores.get(name, 0) + weight * idf * count / (count + damping)
     return sorted(scores, key=lambda name: (-scores[name], name))
 
 
@@ -67,13 +67,13 @@ def _stems(text: str) -> list[str]:
 
 @functools.lru_cache(maxsize=1 << 14)
 def _stem(word: str) -> str:
-    return str(snowballstemmer.stemmer("english").stemWord(word))  # one cannot serve two threads
+    return str(snowballstemmer.stemmer("english").stemWord(word))  # a stemmer is not thread-safe
 
 
 @functools.cache
-def _kindred() -> dict[str, set[str]]:
+def _synonyms() -> dict[str, set[str]]:
     found: dict[str, set[str]] = {}
-    for line in files(__package__).joinpath("kindred.txt").read_text("utf-8").splitlines():
+    for line in files(__package__).joinpath("synonyms.txt").read_text("utf-8").splitlines():
         stems = _stems(line.partition("#")[0])
         for stem in stems:
             found.setdefault(stem, set()).update(stems)

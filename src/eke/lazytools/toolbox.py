@@ -15,7 +15,7 @@ class Toolbox:
         self.pins, self.store = pins, store or HiddenTurns()
 
     def begin(self, request: Document) -> Exchange | None:
-        """None for a request that must go to the engine as it is. It blocks, to read the store."""
+        """Returns None if the request must go to the engine unchanged. It blocks on the store."""
         messages, catalogue = request.get("messages"), Catalogue.of(request.get("tools"), self.pins)
         if not (catalogue and isinstance(messages, list) and messages):
             return None

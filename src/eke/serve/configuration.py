@@ -1,4 +1,4 @@
-"""What to serve with: the tuned profile, else the plan, under the user's own flags."""
+"""Chooses the settings to serve with: the user's flags, over the tuned profile or the plan."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -40,12 +40,11 @@ def choose(
     tuned: bool = True,
     progress: Progress = QUIET,
 ) -> Choice:
-    """Without `engine`, it is the profile's own, else the default one."""
-    asked, machine, findings = settings or Settings(), detect_machine(), list[Finding]()
+    """Without `engine`, it uses the engine that the profile was tuned on, or the default one."""
+    asked = replace(settings or Settings(), auto=())  # here "auto" leaves the choice to eke
+    machine, findings = detect_machine(), list[Finding]()
     if "--api-key-file" in asked.extra or any(word.startswith("--ssl-") for word in asked.extra):
-        raise BadInput(
-            "Clients talk to eke, not to the engine. Use --api-key, and a proxy for TLS."
-        )
+        raise BadInput("Clients talk to eke, not the engine. Use --api-key, and a proxy for TLS.")
     opened = open_engine(engine, machine, progress) if isinstance(engine, Path) else engine
     profile = _profile(model, machine, opened, findings) if tuned else None
     opened = opened or open_engine(profile.engine_path if profile else None, machine, progress)
@@ -57,12 +56,11 @@ def choose(
     chosen, source = asked, "eke plan's settings"
     if profile:
         changes = {name: getattr(asked, name) for name in given}
+        # As on llama.cpp's command line, the user's --spec-type adds to the profile's.
+        changes["extra"] = (*profile.settings.stored()["extra"], *asked.stored()["extra"])
         try:
-            changes["extra"] = (*profile.settings.extra, *asked.extra)
-            chosen, source = (
-                replace(profile.settings, **changes),
-                f"the profile of run {profile.run}",
-            )
+            chosen = replace(profile.settings, **changes)
+            source = f"the profile of run {profile.run}"
         except BadInput:
             evidence = f"Your flags contradict the profile of run {profile.run}, so it is not used."
             findings.append(Finding("profile-unused", "info", evidence, ""))
@@ -70,12 +68,11 @@ def choose(
     if not profile or given.difference(SPEED_ONLY):
         if profile and "slots" in given and "context" not in given:
             chosen = replace(chosen, context=(chosen.context or 0) * chosen.streams or None)
-        # The profile's placement was for its own use of memory.
-        chosen = replace(chosen, **{name: getattr(asked, name) for name in PLACEMENT})
-        chosen = replace(chosen, weight_copy_mib=asked.weight_copy_mib)
+        # The profile's placement may not fit with the user's flags, so it is planned again.
+        chosen = replace(with_placement(chosen, asked), weight_copy_mib=asked.weight_copy_mib)
         # The plan leaves room for the kernels' copies, unless the kernels are ruled out.
-        hoped = replace(chosen, kernels=chosen.kernels or "eke")
-        made = plan(model, hoped, survey(opened, chosen, machine=machine))
+        with_kernels = replace(chosen, kernels=chosen.kernels or "eke")
+        made = plan(model, with_kernels, survey(opened, chosen, machine=machine))
         chosen = replace(made.settings, kernels=chosen.kernels)
         findings += [finding for finding in made.findings if finding.severity != "info"]
         if not made.fits:
@@ -93,6 +90,10 @@ def choose(
     return Choice(opened, model, chosen, asked, source, (*findings, *weak))
 
 
+def with_placement(settings: Settings, source: Settings) -> Settings:
+    return replace(settings, **{name: getattr(source, name) for name in PLACEMENT})
+
+
 def _profile(
     model: Model, machine: Machine, engine: Engine | None, findings: list[Finding]
 ) -> Profile | None:
@@ -101,31 +102,31 @@ def _profile(
             profile = history.profile(model, machine, engine)
             if profile:
                 result = history.run(profile.run).result or {}
-                profile = replace(profile, settings=_reopened(result, profile.settings))
+                profile = replace(
+                    profile, settings=_allow_untested_kernels(result, profile.settings)
+                )
     except EkeError as error:
         findings.append(Finding("profile-unused", "warning", str(error), ""))
         return None
     if profile and profile.stale:
-        evidence = (
-            f"The profile of run {profile.run} is not used: the {' and '.join(profile.stale)} "
-            "changed."
-        )
+        stale = " and ".join(profile.stale)
+        evidence = f"The profile of run {profile.run} is not used: the {stale} changed."
         findings.append(Finding("stale-profile", "warning", evidence, "Tune again."))
         return None
     return profile
 
 
-def _reopened(result: Mapping[str, Any], tuned: Settings) -> Settings:
-    """A run that had no time to judge one of eke's kernels is no reason to serve without it."""
+def _allow_untested_kernels(result: Mapping[str, Any], tuned: Settings) -> Settings:
+    """Allows each of eke's kernels that the tuning run left off only for lack of time."""
     steps = result.get("rejected", ())
     late = [step.get("settings", {}) for step in steps if step["verdict"] == "out of time"]
 
-    def unjudged(name: str) -> bool:
+    def untested(name: str) -> bool:
         return getattr(tuned, name) == "stock" and any(step.get(name) == "eke" for step in late)
 
-    if unjudged("kernels"):
+    if untested("kernels"):
         tuned = replace(tuned, kernels=None)
-    if unjudged("attention") and tuned.flash_attn != "off":
-        # Left open, it would follow stock kernels.
+    if untested("attention") and tuned.flash_attn != "off":
+        # Unset, attention would follow the other kernels to stock.
         tuned = replace(tuned, attention="eke" if tuned.kernels == "stock" else None)
     return tuned

@@ -1,4 +1,4 @@
-"""What the gateway has seen, for its logs, /metrics and /eke. No prompt's text comes here."""
+"""What the gateway has seen, for its logs, /metrics and /eke. It holds no prompt text."""
 
 import json
 from collections import deque
@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from eke.engine.process.rotating_log import RotatingLog
 from eke.progress import Progress
@@ -28,7 +28,7 @@ class RequestRecord:
     time: str
     route: str
     bytes: int
-    outcome: str = "abandoned"  # by the client; or "ok", "refused" by the engine, or "failed"
+    outcome: str = "abandoned"  # by the client; or else "ok", "refused" by the engine, or "failed"
     attempts: int = 0
     source: str = "none"  # of the cached tokens: "memory" or "disk"
     cached: int | None = None
@@ -46,13 +46,13 @@ class RequestRecord:
 
 @dataclass(frozen=True)
 class Miss:
-    """What a request computed although an earlier one had."""
+    """Tokens that a request computed although an earlier request had computed them."""
 
     time: str
     tokens: int
     seconds: float  # at that request's own speed
     cause: str
-    token: int  # the first that differed, or was gone
+    token: int  # the first token that differed, or that the cache had lost
     evidence: str
     advice: str
 
@@ -65,15 +65,12 @@ class Miss:
 class Stats:
     def __init__(self, folder: Path, progress: Progress, crashes: list[dict[str, Any]]) -> None:
         self.progress = progress
-        self._logs = [
-            RotatingLog(folder / n) for n in ("requests.jsonl", "gateway.log", "misses.jsonl")
-        ]
-        self.misses = deque[Miss](maxlen=EVENTS)
+        names = "engine.log", "gateway.log", "requests.jsonl", "misses.jsonl"
+        self._logs = [RotatingLog(folder / name) for name in names]
+        self.engine_log, self._gateway_log, self._request_log, self._miss_log = self._logs
+        self.requests = deque[RequestRecord](maxlen=REQUESTS)
+        self.events, self.misses = deque[Any](maxlen=EVENTS), deque[Miss](maxlen=EVENTS)
         self.miss_totals: dict[str, dict[str, float]] = {}  # by cause
-        self.requests, self.events = (
-            deque[RequestRecord](maxlen=REQUESTS),
-            deque[Any](maxlen=EVENTS),
-        )
         self.crashes = deque(crashes, maxlen=EVENTS)
         self.totals = dict.fromkeys(("requests", "cached", "recomputed", "crashes"), 0)
         self.registry = registry = CollectorRegistry()
@@ -96,27 +93,17 @@ class Stats:
             "tokens": counter("missed_tokens", "Tokens that misses cost.", "cause"),
             "seconds": counter("missed_seconds", "Seconds that misses cost.", "cause"),
         }
-        self._first = Histogram(
+        self._first_token = Histogram(
             "eke_first_token_seconds",
             "From a request's arrival to its first token.",
             ["source"],
             buckets=_SECONDS,
             registry=registry,
         )
-        self.gauges = {
-            name: Gauge(name, text, namespace="eke", registry=registry)
-            for name, text in {
-                "engine_ready": "1 while the engine takes requests.",
-                "queued_requests": "Requests that wait for a slot.",
-                "engine_memory_bytes": "The engine's resident memory.",
-                "gateway_memory_bytes": "The gateway's resident memory.",
-                "cache_bytes": "Snapshots on disk, of all models.",
-            }.items()
-        }
 
     def finished(self, record: RequestRecord) -> None:
         self.requests.append(record)
-        self._logs[0].write(json.dumps({"version": VERSION, **asdict(record)}))
+        self._request_log.write(json.dumps({"version": VERSION, **asdict(record)}))
         self._requests.labels(record.outcome).inc()
         self.totals["requests"] += 1
         self.totals["cached"] += record.cached or 0
@@ -126,7 +113,7 @@ class Stats:
             if count:
                 self._tokens.labels(source).inc(count)
         if record.first_token_seconds is not None:
-            self._first.labels(record.source).observe(record.first_token_seconds)
+            self._first_token.labels(record.source).observe(record.first_token_seconds)
 
     def missed(self, miss: Miss) -> None:
         self.misses.append(miss)
@@ -134,28 +121,26 @@ class Stats:
         for key, amount in {"misses": 1, "tokens": miss.tokens, "seconds": miss.seconds}.items():
             totals[key] += amount
             self._missed[key].labels(miss.cause).inc(amount)
-        self._logs[2].write(json.dumps({"version": VERSION, **asdict(miss)}))
-        self._tell("info", str(miss))
+        self._miss_log.write(json.dumps({"version": VERSION, **asdict(miss)}))
+        self._log("info", str(miss))
 
     def turned_away(self, status: int) -> None:
         self._turned_away.labels(status).inc()
 
-    def died(self, crash: dict[str, Any], hung: bool, out_of_memory: bool) -> None:
+    def crashed(self, crash: dict[str, Any], cause: str) -> None:
         self.crashes.append(crash)
         self.totals["crashes"] += 1
-        self._crashes.labels(
-            "hang" if hung else "out_of_memory" if out_of_memory else "crash"
-        ).inc()
+        self._crashes.labels(cause).inc()
         kept = f"Its record is {crash['record']}" if crash["record"] else json.dumps(crash)
         advice = [finding["advice"] for finding in crash.get("findings", ())[:1]]
-        self._tell("error", " ".join([crash["summary"], *advice, kept]))
+        self._log("error", " ".join([crash["summary"], *advice, kept]))
 
     def say(self, severity: str, text: str) -> None:
         self.events.append({"time": now(), "severity": severity, "text": text})
-        self._tell(severity, text)
+        self._log(severity, text)
 
-    def _tell(self, severity: str, text: str) -> None:
-        self._logs[1].write(f"{now()} {severity}: {text}")
+    def _log(self, severity: str, text: str) -> None:
+        self._gateway_log.write(f"{now()} {severity}: {text}")
         self.progress.note(f"{severity}: {text}")
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import math
+import re
 from dataclasses import dataclass, field
 
 from eke.engine.snapshots.store import MAX_BYTES
@@ -21,11 +22,11 @@ class Options:
     cache_bytes: int = MAX_BYTES  # 0 turns the cache on disk off
     max_body: int = 32 << 20
     max_queue: int = 64  # requests that wait for a slot
-    hang_after: float = 60  # the least silence that counts as a hang, in seconds
+    hang_after: float = 60  # the shortest silence that counts as a hang, in seconds
     restart_wait: float = 600  # how long a request waits for the engine
     lazy_tools: bool = False
     pinned_tools: tuple[str, ...] = ()  # names or patterns that are never deferred
-    stream_interval: float = 0  # the least seconds between texts; infinity sends one, at the end
+    stream_interval: float = 0  # the least seconds between chunks; infinity sends just one
 
     def __post_init__(self) -> None:
         check_range("--port", self.port, 0, 65535)
@@ -35,14 +36,14 @@ class Options:
         if self.stream_interval != math.inf:
             check_range("--stream-interval", self.stream_interval, 0, MAX_INTERVAL)
         if self.pinned_tools and not self.lazy_tools:
-            raise BadInput("Without --lazy-tools every tool is shown. Add it, or drop --pin-tool.")
+            raise BadInput("--pin-tool works only with --lazy-tools. Add that, or drop --pin-tool.")
         key = self.api_key
-        if key is not None and not (
-            key.isascii() and key.isprintable() and key.strip() == key != ""
-        ):
+        if key is not None and not re.fullmatch("(?! )[ -~]+(?<! )", key):  # printable, trimmed
             raise BadInput("The API key is empty or cannot go in a header. Use letters and digits.")
         if not key and not _is_loopback(self.host):
-            raise BadInput(f"Others can reach {self.host or 'every address'}. Add --api-key.")
+            raise BadInput(
+                f"Other machines can reach {self.host or 'every address'}. Add --api-key."
+            )
 
 
 def parse_interval(text: str) -> float:
@@ -51,7 +52,7 @@ def parse_interval(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 <= (seconds := float(word.removesuffix("s").replace(",", "."))) <= MAX_INTERVAL:
             return seconds
-    raise BadInput(f"{text[:40]!r} is no interval. Give 0 to {MAX_INTERVAL} seconds, or final.")
+    raise BadInput(f"{text[:40]!r} is not an interval. Give 0 to {MAX_INTERVAL} s, or final.")
 
 
 def _is_loopback(host: str) -> bool:

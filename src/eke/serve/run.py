@@ -1,11 +1,11 @@
-"""A server from start to stop."""
+"""Starts the gateway and its engine, and stops them."""
 
 import asyncio
 import contextlib
 import os
 import signal
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +14,6 @@ import aiohttp
 from aiohttp import web
 
 from eke.engine.args.speculation import loses_draft_cache
-from eke.engine.process.rotating_log import RotatingLog
 from eke.errors import BadInput
 from eke.files import data_dir
 from eke.findings import Finding
@@ -28,7 +27,8 @@ from eke.serve.status import routes
 from eke.serve.supervision import crashes
 from eke.serve.supervision.supervisor import Supervisor
 
-GRACE = 10  # seconds that requests get to finish in, at a stop
+GRACE = 10  # seconds in which requests may finish when the server stops
+_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGBREAK")]
 
 
 @dataclass(frozen=True)
@@ -42,25 +42,22 @@ class Service:
 async def listening(
     choice: Choice, options: Options, progress: Progress = QUIET
 ) -> AsyncIterator[Service]:
-    """The port is open at once, and requests wait for the engine. Leaving saves and stops."""
+    """Opens the port at once; requests wait for the engine. Leaving the block saves and stops."""
     findings = list(choice.findings)
-    saves = not loses_draft_cache(choice.engine, choice.settings)
-    if options.cache_bytes and not saves:
+    if options.cache_bytes and loses_draft_cache(choice.engine, choice.settings):
         evidence = "This llama.cpp cannot save a draft's cache, so the cache on disk is off."
         findings.append(Finding("no-disk-cache", "warning", evidence, "A newer build can."))
         options = replace(options, cache_bytes=0)
 
     async def handle(request: web.BaseRequest) -> web.StreamResponse:
         if (refused := guard.refusal(request, options)) is not None:
-            stats.turned_away(refused.status)
-            return refused
+            return gateway.turn_away(refused)
         own = await routes.answer(request, gateway)
         return await gateway.handle(request) if own is None else own
 
     async with contextlib.AsyncExitStack() as stack:
         port = await _listen(stack, handle, options)
         (folder := data_dir("logs", f"serve-{port}")).chmod(0o700)
-        log = stack.enter_context(contextlib.closing(RotatingLog(folder / "engine.log")))
         stats = Stats(folder, progress, crashes.recent(choice.model.path, EVENTS))
         stack.callback(stats.close)
         session = aiohttp.ClientSession(
@@ -71,7 +68,7 @@ async def listening(
             auto_decompress=False,
         )
         stack.push_async_callback(session.close)
-        gateway = Gateway(Supervisor(choice, options, session, log, stats), session)
+        gateway = Gateway(Supervisor(choice, options, session, stats))
         for finding in findings:
             stats.say(finding.severity, str(finding))
         supervising = asyncio.create_task(gateway.supervisor.run())
@@ -98,7 +95,7 @@ async def _listen(
         number = error.errno if isinstance(error, OSError) else None
         why = os.strerror(number) if number and number > 0 else "no such host"
         place = f"{options.host}:{options.port}"
-        raise BadInput(f"Cannot listen on {place} ({why}). Change --host or --port.") from error
+        raise BadInput(f"eke cannot listen on {place} ({why}). Change --host or --port.") from error
     return int(runner.addresses[0][1])
 
 
@@ -112,39 +109,30 @@ def serve(
 ) -> None:
     """Blocks until `stop` is set or, in the main thread, until SIGTERM or Ctrl-C.
 
-    It saves first, unless a second signal comes.
+    It saves the slots before it returns, unless a second signal comes.
     """
-    stop = stop or threading.Event()
+    options, stop = options or Options(), stop or threading.Event()
 
     async def main() -> None:
         loop, task = asyncio.get_running_loop(), asyncio.current_task()
         loop.set_default_executor(ThreadPoolExecutor(choice.settings.slots + 8))
 
-        def asked(*_: object) -> None:
+        def on_signal(*_: object) -> None:
             if stop.is_set() and task:
                 loop.call_soon_threadsafe(task.cancel)
             stop.set()
 
-        with _on_signals(asked):
-            async with listening(choice, options or Options(), progress) as service:
-                ready = False
-                while not stop.is_set():
-                    if not ready and (ready := bool(service.gateway.supervisor.running)):
-                        on_ready(service)
-                    if (await asyncio.wait([service.supervising], timeout=0.2 if ready else 0.02))[
-                        0
-                    ]:
-                        service.supervising.result()
+        async with contextlib.AsyncExitStack() as stack:
+            for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
+                stack.callback(signal.signal, number, signal.signal(number, on_signal))
+            service = await stack.enter_async_context(listening(choice, options, progress))
+            ready = False
+            while not stop.is_set():
+                if not ready and (ready := bool(service.gateway.supervisor.running)):
+                    on_ready(service)
+                await asyncio.wait([service.supervising], timeout=0.2 if ready else 0.02)
+                if service.supervising.done():
+                    service.supervising.result()
 
     with contextlib.suppress(asyncio.CancelledError):
         asyncio.run(main())
-
-
-@contextlib.contextmanager
-def _on_signals(handler: Callable[..., None]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for name in ("SIGINT", "SIGTERM", "SIGBREAK"):  # the last is Windows' alone
-            if hasattr(signal, name) and threading.current_thread() is threading.main_thread():
-                number = getattr(signal, name)
-                stack.callback(signal.signal, number, signal.signal(number, handler))
-        yield

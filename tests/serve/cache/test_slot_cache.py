@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 import pytest
 
-from eke.engine.snapshots import slot_files as snapshots
+from eke.engine.snapshots import slot_files
 from eke.model import read_model
 from eke.serve.cache.cost_model import CostModel
 from tests.serve.served import (
@@ -24,6 +24,8 @@ from tests.serve.served import (
     until,
     user,
 )
+
+pytestmark = pytest.mark.small_vocabulary
 
 
 def states(home):
@@ -87,7 +89,7 @@ def test_another_conversations_checkpoints_do_not_survive_a_restore(serve, engin
 def test_exactly_the_saved_tokens_do_not_abort_a_hybrid_model(serve, engine, twin, home):
     server = serve(engine=engine.path, model=twin("tiny-hybrid"))
     server.chat(conversation(1, 300))
-    saved = max((list(snapshots.saved_tokens(path)) for path in states(home)), key=len)
+    saved = max((list(slot_files.saved_tokens(path)) for path in states(home)), key=len)
     server.chat(conversation(2, 300))
     for _ in range(3):  # a reply of one token leaves just the prompt in the slot
         reply = server.http.post("/completion", json={"prompt": saved, "n_predict": 1})
@@ -167,11 +169,11 @@ def test_short_turns_write_nothing_until_a_stop(serve, eke, home):
 
 
 def test_a_large_state_is_written_only_for_much_that_is_new():
-    thrift = CostModel()
-    thrift.saw_prefill(1000, 1)
-    thrift.saw_file(30_000, 4 << 30, 8)
-    assert (thrift.saves(33_000, 30_000), thrift.saves(41_000, 30_000)) == (False, True)
-    assert (thrift.restores(500, 4 << 30), thrift.restores(20_000, 4 << 30)) == (False, True)
+    costs = CostModel()
+    costs.saw_prefill(1000, 1)
+    costs.saw_file(30_000, 4 << 30, 8)
+    assert [costs.worth_saving(tokens, 30_000) for tokens in (33_000, 41_000)] == [False, True]
+    assert [costs.worth_restoring(tokens, 4 << 30) for tokens in (500, 20_000)] == [False, True]
 
 
 @pytest.mark.slow

@@ -16,13 +16,13 @@ from eke.serve import choose
 from eke.settings import Settings
 from eke.store import History
 from tests.browser import chromium
-from tests.serve.served import ENDLESS, conversation, until, user
+from tests.serve.served import ENDLESS, Served, conversation, until, user
 from tests.store.test_history import TAKEN, WORKLOAD
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # /v1/completions
 def test_the_official_client_and_the_engines_other_routes(serve, engine, home):
-    server = serve(engine=engine.path, key="sesame")
+    server = serve(engine=engine.path, key="sesame", kind=Served)  # in a new interpreter
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="sesame", max_retries=0)
     secret = [{"role": "user", "content": "my secret is rosebud é 猫"}]
     ask = {"model": client.models.list().data[0].id, "temperature": 0}

@@ -1,4 +1,4 @@
-"""Deaths and hangs of real engines, and what follows them."""
+"""Crashes and hangs of real engines, and what follows them."""
 
 import json
 import os
@@ -14,12 +14,12 @@ import psutil
 import pytest
 
 from benchmarks.reported_machines import MACHINES
-from eke.engine.process import exit_codes as exits
+from eke.engine.process import exit_codes
 from eke.engine.process.rotating_log import RotatingLog
 from eke.hardware import evidence
 from eke.plan import plan
 from eke.serve import Choice
-from eke.serve.supervision import step_down as stepdown
+from eke.serve.supervision import step_down
 from eke.serve.supervision.watchdog import Watchdog
 from eke.settings import Settings
 from tests.serve.served import ENDLESS, conversation, until, user
@@ -70,10 +70,10 @@ def test_a_request_that_dies_twice_gets_an_error_and_the_next_one_works(serve):
     server = serve()
     with ThreadPoolExecutor() as pool:
         doomed = pool.submit(server.http.post, "/completion", json=ENDLESS | {"stream": False})
-        for deaths in (1, 2):
+        for crashes in (1, 2):
             until(lambda: is_working(server))
             server.kill_engine()
-            until(lambda deaths=deaths: len(server.status()["crashes"]) == deaths)
+            until(lambda crashes=crashes: len(server.status()["crashes"]) == crashes)
         assert (doomed.result().status_code, "SIGKILL" in doomed.result().text) == (502, True)
     assert server.chat([user(1)])
 
@@ -119,9 +119,9 @@ def test_repeated_lack_of_memory_steps_down_and_says_so(serve, packaged, wrapped
     never = 'echo "failed to allocate compute buffers"; exit 1'
     folder = wrapped(f'case "$*" in *"-c 4096"*"-ub 128"*) {never};; *"-c 4096"*) {dying};; esac')
     server = serve(engine=folder)
-    for deaths in (1, 2):
+    for crashes in (1, 2):
         psutil.Process(until(lambda: server.status()["engine_pid"])).children()[0].kill()
-        until(lambda deaths=deaths: len(records(home)) >= deaths)
+        until(lambda crashes=crashes: len(records(home)) >= crashes)
         assert server.chat([user(1)])
     assert [(r["out_of_memory"], r["loaded"]) for r in records(home)] == [(True, True)] * 2 + [
         (True, False)
@@ -132,15 +132,15 @@ def test_repeated_lack_of_memory_steps_down_and_says_so(serve, packaged, wrapped
 
 
 def test_a_card_first_gets_less_to_hold_at_loading_and_less_context_later(tmp_path, monkeypatch):
-    stock = MACHINES["GTX 1060"].stock(tmp_path)
+    stock = MACHINES["GTX 1060"].inventory(tmp_path)
     rig, model = stock.rigs[1, None, None], stock.models[0]
-    monkeypatch.setattr(stepdown, "survey", lambda *_: rig)
+    monkeypatch.setattr(step_down, "survey", lambda *_: rig)
     now = plan(model, Settings(context=32768), rig).settings
     choice = Choice(stock.engines[1], model, now, Settings(), "")
-    assert stepdown.safer(choice, now, loaded=False).n_cpu_moe > now.n_cpu_moe
-    assert stepdown.safer(choice, now, loaded=True) == replace(now, context=16384)
+    assert step_down.safer(choice, now, loaded=False).n_cpu_moe > now.n_cpu_moe
+    assert step_down.safer(choice, now, loaded=True) == replace(now, context=16384)
     fixed = replace(choice, asked=Settings(context=32768))
-    assert stepdown.safer(fixed, now, loaded=True).context == 32768
+    assert step_down.safer(fixed, now, loaded=True).context == 32768
 
 
 @pytest.mark.slow
@@ -180,7 +180,7 @@ def test_a_log_rotates_and_is_never_truncated(tmp_path):
 def test_the_systems_evidence_is_picked_out(tmp_path, monkeypatch):
     """The texts are written after the formats of Linux and Windows, and were not captured."""
     (events := tmp_path / "memory.events").write_text("oom 1\noom_kill 1\n")
-    witness, now = evidence.Witness(4242, "llama-server", [tmp_path]), int(time.monotonic())
+    log, now = evidence.SystemLog("llama-server", [tmp_path]), int(time.monotonic())
     events.write_text("oom 2\noom_kill 2\n")
     lines = [
         f"[{max(0, now - 9)}.1] NVRM: Xid (PCI:0000:01:00): 13, long ago",
@@ -188,11 +188,11 @@ def test_the_systems_evidence_is_picked_out(tmp_path, monkeypatch):
         f"[{now}.3] Out of memory: Killed process 4242 (llama-server)",
     ]
     monkeypatch.setattr(evidence, "_output", lambda argv: "\n".join(lines))
-    cgroup, kernel = witness.evidence()
+    cgroup, kernel = log.evidence(4242)
     assert (cgroup[:16], kernel[-19:]) == ("cgroup: 1 killed", "4242 (llama-server)")
 
     lines = ["Event[0]:", " Faulting application name: llama-server.exe", "Event[1]:", " other.exe"]
     monkeypatch.setattr(platform, "system", lambda: "Windows")
-    assert witness.evidence()[0] == "event log: Faulting application name: llama-server.exe"
-    assert exits.describe_exit(0xC0000409) == "exited with 0xc0000409"
-    assert "generic abort" in exits.meaning(0xC0000409)
+    assert log.evidence(4242)[0] == "event log: Faulting application name: llama-server.exe"
+    assert exit_codes.describe_exit(0xC0000409) == "exited with 0xc0000409"
+    assert "generic abort" in exit_codes.meaning(0xC0000409)

@@ -47,19 +47,19 @@ class AppendOnlyCache(SlotCache):
         return held.length
 
     def _in_flight(self, held: SlotContents, prompt: Prompt) -> SlotContents:
-        return SlotContents(saved=held.saved, bare=True)
+        return SlotContents(saved=held.saved, no_reply=True)
 
     def _forget(self, slot: int) -> None:
-        if self.held[slot].bare:
+        if self.held[slot].no_reply:
             self.empty(slot)
         super()._forget(slot)
 
     def _can_continue(self, slot: int, prompt: Prompt) -> bool:
         """Whether the engine can take this turn from its checkpoint, with no snapshot due first."""
         held, added = self.held[slot], self._short_turn(slot, prompt)
-        if added is None or held.bare or not self._checkpoints:
+        if added is None or held.no_reply or not self._checkpoints:
             return False
-        return not self.costs.saves(held.size + added // 8, held.saved)
+        return not self.costs.worth_saving(held.size + added // 8, held.saved)
 
     def _load(self, slot: int, prompt: Prompt, stop: Stop) -> Prepared | None:
         held = self.held[slot]
@@ -73,7 +73,7 @@ class AppendOnlyCache(SlotCache):
             return None
         start, whole = self._take_over(slot, prompt)
         prepared = Prepared()
-        if held.bare:
+        if held.no_reply:
             expected = start = start if start == held.length < len(prompt.tokens) else 0
             if not start:
                 self.empty(slot)
@@ -94,12 +94,12 @@ class AppendOnlyCache(SlotCache):
             for end in (*range(start + step, cut - step // 4, step), cut):
                 if stop():
                     return None
-                before, self.held[slot] = self.held[slot], SlotContents(bare=True)
+                before, self.held[slot] = self.held[slot], SlotContents(no_reply=True)
                 reply = self.server.complete(
                     prompt.tokens[:end], 1, NO_LIMIT, cache_prompt=True, id_slot=slot
                 )
                 self.on_progress()
-                self.held[slot] = SlotContents(prompt, end, end, before.saved, bare=True)
+                self.held[slot] = SlotContents(prompt, end, end, before.saved, no_reply=True)
                 self.costs.saw_prefill(reply.prompted, reply.prompt_seconds)
                 reused = min(end - reply.prompted, end if reused is None else reused)
                 seconds += reply.prompt_seconds
@@ -110,12 +110,12 @@ class AppendOnlyCache(SlotCache):
         """Yields each point worth saving at, and whether other conversations may share it."""
         for find in (prompt.system_end, prompt.last_reply_start, prompt.last_message_end):
             saved, shared, cut = self.held[slot].saved, find == prompt.system_end, 0
-            if not self.costs.saves(len(prompt.tokens), saved):
+            if not self.costs.worth_saving(len(prompt.tokens), saved):
                 return
             if shared and saved:
                 continue
             with contextlib.suppress(Refused):  # a template need not take part of a conversation
                 cut = find()
-            if start < cut < len(prompt.tokens) and self.costs.saves(cut, saved):
+            if start < cut < len(prompt.tokens) and self.costs.worth_saving(cut, saved):
                 start = cut
                 yield cut, shared

@@ -1,9 +1,9 @@
-"""Whether a file is cheaper than computing again, by what both have cost so far."""
+"""Judges whether a snapshot is cheaper than a prefill, by what both have cost so far."""
 
 LEAST_TOKENS = 32
-_NEW_SHARE, _URGENT_SHARE = 0.03, 0.25  # of a conversation
+_NEW_SHARE, _URGENT_SHARE = 0.03, 0.25  # how much of a conversation is unsaved
 _SMALL = 256 << 20  # bytes
-_WRITE_PAYS = 10  # times over
+_WRITE_PAYS = 10  # a large save must spare this many times its own cost
 
 
 class CostModel:
@@ -18,19 +18,19 @@ class CostModel:
 
     def saw_file(self, tokens: int, size: int, seconds: float) -> None:
         self._token_bytes = size / tokens
-        if size > _SMALL // 8:  # smaller ones time the request, and not the disk
+        if size > _SMALL // 8:  # for a smaller file, the time is mostly the request's overhead
             self._byte_seconds = (self._byte_seconds + seconds / size) / 2
 
     def bytes_for(self, tokens: int) -> float:
         return tokens * self._token_bytes
 
-    def restores(self, spared: int, size: int) -> bool:
+    def worth_restoring(self, spared: int, size: int) -> bool:
         if spared < LEAST_TOKENS // 2:
             return False
         return not self._token_seconds or spared * self._token_seconds > size * self._byte_seconds
 
-    def saves(self, tokens: int, saved: int) -> bool:
-        """A whole state is written each time, so a large one must have much that is new."""
+    def worth_saving(self, tokens: int, saved: int) -> bool:
+        """Each save writes the whole state, so a large one needs many new tokens to be worth it."""
         new, size = tokens - saved, self.bytes_for(tokens)
         if new < max(LEAST_TOKENS, _NEW_SHARE * tokens):
             return False

@@ -13,15 +13,15 @@ class RewindingCache(SlotCache):
 
     def save_due(self, slot: int) -> Literal["now", "when idle"] | None:
         held = self.held[slot]
-        if not (held.prompt and self.costs.saves(held.size, held.saved)):
+        if not (held.prompt and self.costs.worth_saving(held.size, held.saved)):
             return None
         return "now" if self.costs.urgent(held.size, held.saved) else "when idle"
 
     def _load(self, slot: int, prompt: Prompt, stop: Stop) -> Prepared | None:
         if len(prompt.tokens) >= self.context:
             return None
-        alike, whole = self._take_over(slot, prompt)
-        restored = self._restore(slot, prompt, self.held[slot].size if whole else alike)
+        common, whole = self._take_over(slot, prompt)
+        restored = self._restore(slot, prompt, self.held[slot].size if whole else common)
         return Prepared("disk" if restored else "memory")
 
     def _in_flight(self, held: SlotContents, prompt: Prompt) -> SlotContents:

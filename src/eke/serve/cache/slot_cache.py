@@ -32,7 +32,7 @@ class SlotContents:
     length: int = 0  # of that prompt's tokens
     size: int = 0  # with the reply
     saved: int = 0  # how many of them a snapshot would bring back
-    bare: bool = False  # it may hold no reply, and sending just its tokens again can abort
+    no_reply: bool = False  # then sending just the same tokens again can abort the engine
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class SlotCache(ABC):
         self._answered, steps = time.monotonic(), max(0, timings["predicted_n"] - 1)
         length, saved = timings.get("cache_n", 0) + timings["prompt_n"], self.held[slot].saved
         self.costs.saw_prefill(timings["prompt_n"], timings["prompt_ms"] / 1000)
-        self.held[slot] = SlotContents(prompt, length, length + steps, saved, bare=not steps)
+        self.held[slot] = SlotContents(prompt, length, length + steps, saved, no_reply=not steps)
 
     def save_due(self, slot: int) -> Literal["now", "when idle"] | None:
         """Says when to save the slot after a reply."""
@@ -94,13 +94,13 @@ class SlotCache(ABC):
     def save(self, slot: int, last_chance: bool = False) -> None:
         held = self.held[slot]
         size = self._reusable(held)
-        pays = self.costs.saves(size, held.saved)
+        pays = self.costs.worth_saving(size, held.saved)
         wanted = size - held.saved >= LEAST_TOKENS if last_chance else pays
         if held.prompt and wanted and not self._cleared(slot):
             self._write(slot, held.size, max(1, held.length - 2 * _CHECKPOINT))
 
     def save_all(self) -> None:
-        """Call it at a stop, with every slot taken."""
+        """Call it when the server stops, with every slot taken."""
         for slot in range(len(self.held)):
             self.save(slot, last_chance=True)
 
@@ -134,26 +134,26 @@ class SlotCache(ABC):
     def _take_over(self, slot: int, prompt: Prompt) -> tuple[int, bool]:
         """Counts the tokens that the slot shares with the prompt, and says whether those are all
         that it has. If they are not, it saves the conversation that is being displaced."""
-        held, alike = self.held[slot], 0
+        held, common = self.held[slot], 0
         with contextlib.suppress(Refused):  # the last request may have been a bad one
             if held.prompt:
-                alike = min(held.length, common_prefix(held.prompt.tokens, prompt.tokens))
-        if not (whole := bool(alike) and alike >= held.length - _CHECKPOINT):
+                common = min(held.length, common_prefix(held.prompt.tokens, prompt.tokens))
+        if not (whole := bool(common) and common >= held.length - _CHECKPOINT):
             self.save(slot)
-        return alike, whole
+        return common, whole
 
     def _restore(self, slot: int, prompt: Prompt, expected: int) -> int | None:
         """Restores a snapshot if that beats the `expected` tokens in the slot. It returns the
         tokens restored, 0 if failures have emptied the slot, or None if the slot is untouched."""
         restored = None
         for saved, snapshot in self.disk.usable(prompt.tokens):
-            if not self.costs.restores(saved - expected, snapshot.size):
+            if not self.costs.worth_restoring(saved - expected, snapshot.size):
                 self.held[slot] = replace(self.held[slot], saved=saved)
                 return restored
             started = time.monotonic()
             if self.disk.restore(snapshot, slot):
                 self.costs.saw_file(len(snapshot.tokens), snapshot.size, time.monotonic() - started)
-                self.held[slot] = SlotContents(prompt, saved, saved, saved, bare=True)
+                self.held[slot] = SlotContents(prompt, saved, saved, saved, no_reply=True)
                 return saved
             self.empty(slot)  # as a refusal has done already
             restored = expected = 0

@@ -1,4 +1,4 @@
-"""Wakes the gateway for several tokens at once when they come faster than an eye can follow.
+"""Wakes the gateway for several tokens at once when they come faster than anyone reads.
 
 Each wake-up takes a core from the engine, and all its threads then wait for that one. The system
 holds the bytes back until there are enough or the reply ends; Windows cannot, and wakes for each.
@@ -11,30 +11,27 @@ import time
 
 import aiohttp
 
-_GATHER = 0.06  # seconds' worth of bytes
-_MOST = 16 << 10
+_BATCH = 0.06  # a read waits for about this many seconds' worth of bytes
+_MAX = 16 << 10
 
 
 class BatchedReader:
     def __init__(self, reply: aiohttp.ClientResponse) -> None:
         transport = reply.connection and reply.connection.transport
-        self._content, self._socket = (
-            reply.content,
-            transport and transport.get_extra_info("socket"),
-        )
-        self._last, self._wanted = 0.0, 1
+        self._socket = transport and transport.get_extra_info("socket")
+        self._content, self._last, self._wanted = reply.content, 0.0, 1
 
     async def read(self) -> bytes:
         loop = asyncio.get_running_loop()
-        timer = loop.call_later(2 * _GATHER, self._want, 1) if self._wanted > 1 else None
+        timer = loop.call_later(2 * _BATCH, self._want, 1) if self._wanted > 1 else None
         try:
             data = await self._content.readany()
         finally:
             if timer:
                 timer.cancel()
         before, self._last = self._last, time.monotonic()
-        wanted = len(data) * _GATHER / max(self._last - before, 0.001)
-        self._want(int(min(wanted, _MOST)) if before and self._last - before < 1.5 * _GATHER else 1)
+        wanted = len(data) * _BATCH / max(self._last - before, 0.001)
+        self._want(int(min(wanted, _MAX)) if before and self._last - before < 1.5 * _BATCH else 1)
         return data
 
     def _want(self, size: int) -> None:

@@ -1,13 +1,13 @@
 """Explains each request that recomputed what an earlier one had computed already.
 
-That happens after the reply, and asks the engine nothing when the cache has served.
+This runs after the reply. When the cache was hit, it sends no request to the engine.
 """
 
 import asyncio
-import contextlib
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from eke.engine.client.prompts import Prompt, common_prefix
 from eke.errors import EngineError
@@ -17,11 +17,13 @@ from eke.serve.metrics import Miss, Stats, now
 from eke.serve.proxy.request import Request
 from eke.serve.supervision.instance import Instance
 
-LEAST_TOKENS = 8  # a healthy engine goes back up to five
-_CHECKPOINT = 128  # and one that cannot rewind goes to its last checkpoint
+LEAST_TOKENS = 8  # a healthy engine recomputes up to five
+_CHECKPOINT = 128  # an engine that cannot rewind recomputes from its last checkpoint
 _CONVERSATIONS, _BYTES = 32, 8 << 20  # how much is remembered
-_WAITING, _PATIENCE = 16, 2
+_MAX_WAITING, _SETTLE_SECONDS = 16, 2
 _PIN = "--pin-tool shows it a tool that it often needs."
+
+Cause = tuple[Divergence, int]  # with the tokens that it cost
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +34,10 @@ class Turn:
     size: int  # with the reply
     cached: int
     token_seconds: float
-    thought: bool
-    opening: bool  # its client has had no reply in this conversation
-    instance: float  # when its engine started
-    follows: Prompt | None  # the last in its slot
+    had_reasoning: bool
+    first: bool  # the client has had no reply in this conversation
+    engine_started: float
+    follows: Prompt | None  # the prompt that was in its slot before
 
 
 class MissTracker:
@@ -43,28 +45,26 @@ class MissTracker:
         self.stats = stats
         self._turns: list[Turn] = []  # the last of each conversation, the oldest first
         self._in_slot: dict[int, Prompt] = {}
-        self._waiting = deque[tuple[Instance, Turn, str]](maxlen=_WAITING)
+        self._waiting = deque[tuple[Instance, Turn, str]](maxlen=_MAX_WAITING)
         self._working: asyncio.Task[None] | None = None
 
-    def look(self, instance: Instance, slot: int, request: Request) -> None:
-        """Once the engine has answered the request's prompt."""
-        prompt, timings = request.prompt, request.reply.timings
-        if not (prompt and timings):
-            self.disturbed([slot])
-            return
+    def check(
+        self, instance: Instance, request: Request, prompt: Prompt, timings: dict[str, Any]
+    ) -> None:
+        """Call it once the engine has answered the request's prompt."""
+        slot, prefill_seconds = request.slots[0], timings["prompt_ms"] / 1000
         if request.fell_back:
-            cost = timings["prompt_n"], round(timings["prompt_ms"] / 1000, 3)
+            cost = timings["prompt_n"], round(prefill_seconds, 3)
             why = f"The model {request.fell_back}, so it got every tool's schema."
             self.stats.missed(Miss(now(), *cost, "full-list", timings.get("cache_n", 0), why, _PIN))
-            self.disturbed([slot])
+            self.forget([slot])
             return
         if (cached := timings.get("cache_n")) is None:
             return
-        length, each = cached + timings["prompt_n"], timings["prompt_ms"] / 1000
-        each /= max(1, timings["prompt_n"])
+        length, each = cached + timings["prompt_n"], prefill_seconds / max(1, timings["prompt_n"])
         counts = length, length + max(0, timings["predicted_n"] - 1), cached, each
-        facts = request.reply.thought, request.opening, instance.started, self._in_slot.get(slot)
-        turn = Turn(prompt, len(request.data), *counts, *facts)
+        facts = request.reply.has_reasoning, request.first_turn, instance.started
+        turn = Turn(prompt, len(request.data), *counts, *facts, self._in_slot.get(slot))
         self._in_slot[slot] = prompt
         busy = self._working and not self._working.done()
         if not busy and (earlier := self._extended(turn)) and cached > earlier.size - LEAST_TOKENS:
@@ -74,14 +74,14 @@ class MissTracker:
         if not busy:
             self._working = asyncio.create_task(self._work())
 
-    def disturbed(self, slots: Sequence[int]) -> None:
-        """By a request that is not one to explain, or that was not answered."""
+    def forget(self, slots: Sequence[int]) -> None:
+        """Call it when the slots were used by a request that was not checked or not answered."""
         for slot in slots:
             self._in_slot.pop(slot, None)
 
     async def settled(self) -> None:
         if self._working:
-            await asyncio.wait([self._working], timeout=_PATIENCE)
+            await asyncio.wait([self._working], timeout=_SETTLE_SECONDS)
 
     async def _work(self) -> None:
         while self._waiting:
@@ -100,18 +100,17 @@ class MissTracker:
         while len(self._turns) > 2 and sum(t.bytes for t in self._turns) > _BYTES:
             del self._turns[0]
 
-    def _examine(self, instance: Instance, turn: Turn) -> tuple[Divergence, int] | None:
-        new, replaced = turn.prompt, None
+    def _examine(self, instance: Instance, turn: Turn) -> Cause | None:
+        turn.prompt.server, replaced = instance.server, None
         try:
-            with contextlib.suppress(EngineError, RuntimeError):  # the engine has gone meanwhile
-                new.server = instance.server
-                if not (earlier := self._nearest(turn)):
-                    return _unseen(turn)
-                earlier.prompt.server = instance.server
-                count = overlap.known_opening if turn.opening else overlap.known_messages
-                known = count(earlier.prompt, new)
-                replaced = earlier if known >= len(earlier.prompt.messages) else None
-                return _explain(instance, earlier, turn, known)
+            if not (earlier := self._nearest(turn)):
+                return _unseen(turn)
+            earlier.prompt.server = instance.server
+            count = overlap.known_opening if turn.first else overlap.known_messages
+            known = count(earlier.prompt, turn.prompt)
+            replaced = earlier if known >= len(earlier.prompt.messages) else None
+            return _explain(instance, earlier, turn, known)
+        except (EngineError, RuntimeError):  # the engine has ended meanwhile
             return None
         finally:
             self._remember(turn, replaced)
@@ -119,16 +118,14 @@ class MissTracker:
     def _nearest(self, turn: Turn) -> Turn | None:
         messages = turn.prompt.messages
         begun = [t for t in self._turns if t.prompt.messages == messages[: len(t.prompt.messages)]]
-        if begun and messages and not turn.opening and turn.follows is begun[-1].prompt:
+        if begun and messages and not turn.first and turn.follows is begun[-1].prompt:
             return begun[-1]
         scored = [(overlap.shared(t.prompt, turn.prompt), i) for i, t in enumerate(self._turns)]
         score, index = max(scored, default=(0, 0))
         return self._turns[index] if score else None
 
 
-def _explain(
-    instance: Instance, earlier: Turn, turn: Turn, known: int
-) -> tuple[Divergence, int] | None:
+def _explain(instance: Instance, earlier: Turn, turn: Turn, known: int) -> Cause | None:
     """The cost leaves out the new messages, which no cache could have had."""
     old, new, cached = earlier.prompt, turn.prompt, turn.cached
     if min(earlier.size, turn.length) - cached < LEAST_TOKENS:
@@ -136,29 +133,29 @@ def _explain(
     had = min(overlap.tokens_before(new, known), earlier.size, turn.length - 1)
     if had - cached < LEAST_TOKENS:
         return None
-    alike, why = common_prefix(old.tokens, new.tokens), diverge(old, new, earlier.thought)
-    if cached > max(alike, earlier.size * (not why)) + LEAST_TOKENS:  # another one was nearer
+    common, why = common_prefix(old.tokens, new.tokens), diverge(old, new, earlier.had_reasoning)
+    if cached > max(common, earlier.size * (not why)) + LEAST_TOKENS:  # another one was nearer
         return None
-    undisturbed = turn.follows is old and turn.instance == earlier.instance
+    undisturbed = turn.follows is old and turn.engine_started == earlier.engine_started
     # Without rewinding, a change costs all since the last checkpoint or snapshot before it.
-    gone = cached < alike - (LEAST_TOKENS if instance.server.rewinds else _CHECKPOINT)
-    if why and alike < had - LEAST_TOKENS and not (gone and instance.server.rewinds):
+    gone = cached < common - (LEAST_TOKENS if instance.server.rewinds else _CHECKPOINT)
+    if why and common < had - LEAST_TOKENS and not (gone and instance.server.rewinds):
         return why, had - cached
-    if not why and not gone and (lost := thinking_lost(old, new, earlier.thought)):
-        return Divergence(lost[0], alike, *lost[1:]), had - cached
+    if not why and not gone and (lost := thinking_lost(old, new, earlier.had_reasoning)):
+        return Divergence(lost[0], common, *lost[1:]), had - cached
     if undisturbed and not gone:
         evidence = f"messages[{len(old.messages)}] is not token for token the reply that was made."
         advice = f"Have the client send replies back unchanged; if it does, {CHECK}"
-        return why or Divergence("changed-reply", alike, evidence, advice), had - cached
-    if undisturbed and not instance.server.rewinds and alike < earlier.size:
+        return why or Divergence("changed-reply", common, evidence, advice), had - cached
+    if undisturbed and not instance.server.rewinds and common < earlier.size:
         evidence = "This model's cache cannot go back, and no checkpoint lay nearer."
         advice = "For a windowed model, --swa-full lets it."
-        return Divergence("no-rewind", alike, evidence, advice), had - cached
+        return Divergence("no-rewind", common, evidence, advice), had - cached
     return _evicted(instance, earlier, turn), had - cached
 
 
 def _evicted(instance: Instance, earlier: Turn, turn: Turn) -> Divergence:
-    if turn.instance != earlier.instance:
+    if turn.engine_started != earlier.engine_started:
         what = "The engine restarted"
     elif turn.follows is earlier.prompt:
         what = "The slot was cleared, or the engine slept"
@@ -169,8 +166,8 @@ def _evicted(instance: Instance, earlier: Turn, turn: Turn) -> Divergence:
     return Divergence("eviction", turn.cached, f"{what}, and {disk}.", advice)
 
 
-def _unseen(turn: Turn) -> tuple[Divergence, int] | None:
-    """A conversation that is under way, but of which the gateway remembers nothing."""
+def _unseen(turn: Turn) -> Cause | None:
+    """Explains a miss in a conversation that began before the gateway first saw it."""
     roles = [message.get("role") for message in turn.prompt.messages]
     if "assistant" not in roles or turn.length - turn.cached < _CHECKPOINT:
         return None

@@ -1,4 +1,4 @@
-"""The client's end of a reply. It paces a stream, and keeps a silent one alive."""
+"""The gateway's pace step. It writes a reply to the client, and keeps a silent stream alive."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,6 @@ import json
 import math
 import time
 from collections.abc import AsyncIterator, Mapping
-from typing import Protocol
 
 from aiohttp import web
 
@@ -18,18 +17,10 @@ _ALIVE_EVERY = 1
 _STREAM = {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"}
 
 
-class Sink(Protocol):
-    """A step that a reply passes on its way to the client."""
-
-    async def whole(self, status: int, headers: Mapping[str, str], body: bytes) -> None: ...
-
-    async def send(self, events: bytes) -> None: ...
-
-
 class ClientStream:
     """Text leaves at most every `interval` seconds, counted from the request's arrival.
 
-    An infinite one holds it until `end`, and 0 passes the engine's bytes on.
+    An infinite interval holds all text until `end`, and 0 passes the engine's bytes on at once.
     """
 
     def __init__(self, request: web.BaseRequest, interval: float = 0) -> None:
@@ -41,7 +32,7 @@ class ClientStream:
         self._ended = self._sent_text = False
 
     async def whole(self, status: int, headers: Mapping[str, str], body: bytes) -> None:
-        """As the last event, if a stream has begun."""
+        """Sends a reply that is not a stream. If a stream has begun, it becomes the last event."""
         async with self._lock:
             if self.response is None:
                 self._ended = True
@@ -69,7 +60,7 @@ class ClientStream:
             await self._flush()
 
     async def end(self) -> None:
-        """The last text waits its turn like any other, unless it is also the first."""
+        """Ends the stream. The last text waits for the interval, unless it is also the first."""
         if self._held and self._sent_text:
             await asyncio.sleep(self._wait)
         await self._flush()
@@ -78,18 +69,17 @@ class ClientStream:
             await self.response.write_eof()
 
     async def fail(self, status: int, message: str) -> web.StreamResponse:
-        """An error reply, or the last event of a stream that has begun."""
+        """Returns an error reply, or sends the error as the last event if a stream has begun."""
         if self.response is None:
             self._ended = True
             return guard.error(status, message)
-        await self._end_with(
-            json.dumps({"type": "error"} | guard.error_body(status, message)).encode()
-        )
+        event = {"type": "error"} | guard.error_body(status, message)
+        await self._end_with(json.dumps(event).encode())
         return self.response
 
     @contextlib.asynccontextmanager
     async def kept_alive(self) -> AsyncIterator[None]:
-        """Meanwhile text that is due goes out by itself, and comments fill each silence."""
+        """During the block, held text goes out when it is due, and comments fill each silence."""
         task = asyncio.create_task(self._keep_alive())
         try:
             yield

@@ -1,4 +1,4 @@
-"""Joins the events of a stream that each carry a few characters, in any of the engine's APIs."""
+"""Parses server-sent events, and joins their pieces of text, in any of the engine's APIs."""
 
 import contextlib
 import json
@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from eke.chats import Document
 
+DONE = b"data: [DONE]"
 _TEXTS = {"content", "reasoning_content", "text", "thinking", "partial_json", "arguments", "delta"}
 _GROWING: dict[str, type | tuple[type, ...]] = dict.fromkeys(_TEXTS, str)
 _GROWING |= {"content": (str, list), "tokens": list, "completion_probabilities": list}
@@ -20,7 +21,7 @@ class Event:
 
     @classmethod
     def parse(cls, events: bytes) -> list[Self]:
-        """Without the comments."""
+        """Returns the events, and leaves out the comments."""
         found = []
         for raw in events.split(b"\n\n"):
             if any(line[:1] not in (b"", b":") for line in raw.split(b"\n")):
@@ -35,13 +36,13 @@ class Event:
         return data + b"\n\n"
 
     @property
-    def lane(self) -> object:
-        """Which of several replies, or blocks of one, it belongs to."""
+    def index(self) -> object:
+        """The number of the choice, or of the content block, that the event belongs to."""
         return (self._choice or self.document or {}).get("index")
 
     @property
     def kind(self) -> object:
-        """The same for events that can be joined, and None for one that carries no new text."""
+        """It is equal for events that can be joined, and None for one that has no new text."""
         document, choice = self.document or {}, self._choice
         delta = (choice or document).get("delta")
         if choice.get("finish_reason") or document.get("usage") or "prompt_progress" in document:
@@ -66,9 +67,9 @@ def compact(document: object) -> bytes:
 
 
 def add(events: list[Event], new: Event) -> None:
-    """Into the last of its lane if that is of its kind, so that the order of kinds is kept."""
-    lane, kind = new.lane, new.kind
-    last = next((event for event in reversed(events) if event.lane in (lane, None)), None)
+    """Appends `new`, or joins it to the last event with its index if that is of the same kind."""
+    index, kind = new.index, new.kind
+    last = next((event for event in reversed(events) if event.index in (index, None)), None)
     if kind is not None and last and last.kind == kind and last.document and new.document:
         join(last.document, new.document)
         last.raw = None

@@ -1,4 +1,4 @@
-"""The gateway's forward step: it sends a request to the engine, and the reply to its sink."""
+"""The gateway's forward step. It sends a request to the engine, and passes the reply back."""
 
 import asyncio
 import contextlib
@@ -20,10 +20,10 @@ from eke.serve.proxy.events import compact
 from eke.serve.proxy.request import EngineReply, Request
 from eke.serve.supervision.instance import Instance
 
-_ONE_HOP = {"connection", "keep-alive", "transfer-encoding", "content-length", "upgrade", "te"}
+_PER_HOP = {"connection", "keep-alive", "transfer-encoding", "content-length", "upgrade", "te"}
 _NOT_ONWARD = {"authorization", "x-api-key", "content-encoding", "expect", "proxy-authorization"}
 _COUNTS = re.compile(rb'"(timings|usage|prompt_progress)"')
-_THOUGHT = re.compile(rb'"reasoning_content": ?"[^"]')
+_REASONING = re.compile(rb'"reasoning_content": ?"[^"]')
 _LAST = re.compile(
     rb'^(data: (\[DONE\]|{"error")|error:|event: (message_stop|response.completed))|"stop": ?true',
     re.MULTILINE,
@@ -34,20 +34,20 @@ class Broken(Exception):
     """The connection to the engine ended before the reply did."""
 
 
-async def forward(session: aiohttp.ClientSession, instance: Instance, request: Request) -> None:
+async def forward(instance: Instance, request: Request) -> None:
     http, reply, data = request.http, request.reply, request.data
-    headers = _without(http.headers, _ONE_HOP | _NOT_ONWARD)
+    headers = _without(http.headers, _PER_HOP | _NOT_ONWARD)
     headers.update(instance.server.headers)
     if request.uses_slot:
         headers["Accept-Encoding"] = "identity"  # so that its timings can be read
     target = http.rel_url.raw_path_qs if request.route == http.path else request.route
     url = URL(instance.server.url + target, encoded=True)
     if guard.is_websocket(http):
-        return await _websocket(session, url, headers, request)
+        return await _websocket(instance.session, url, headers, request)
     if request.body and reply.slot is not None:
         data = json.dumps(request.body | {"id_slot": reply.slot}).encode()
     with _as_broken():
-        response = await session.request(
+        response = await instance.session.request(
             http.method, url, data=data or None, headers=headers, allow_redirects=False
         )
     reply.status, reply.streamed = response.status, response.content_type == "text/event-stream"
@@ -56,42 +56,40 @@ async def forward(session: aiohttp.ClientSession, instance: Instance, request: R
             return await _stream(instance, response, request)
         with _as_broken():
             body = await response.read()
-        reply.began_at, reply.complete = time.monotonic(), True
-        reply.thought = bool(_THOUGHT.search(body))
-        body = _counted(reply, body) if request.uses_slot else body
-        await request.sink.whole(response.status, _without(response.headers, _ONE_HOP), body)
+        request.began_at, reply.complete = request.began_at or time.monotonic(), True
+        reply.has_reasoning = bool(_REASONING.search(body))
+        body = _read_timings(reply, body) if request.uses_slot else body
+        await request.sink.whole(response.status, _without(response.headers, _PER_HOP), body)
 
 
 async def _stream(instance: Instance, response: aiohttp.ClientResponse, request: Request) -> None:
-    """Only whole events go on, so that an error event can follow any of them."""
+    """Passes on only whole events, so that an error event can follow any of them."""
     reply, rest, reader = request.reply, b"", BatchedReader(response)
-    headers = _without(response.headers, _ONE_HOP)
+    headers = _without(response.headers, _PER_HOP)
     while True:
         with _as_broken():
             data = await reader.read()
         events, end, rest = (rest + data).rpartition(b"\n\n") if data else (rest, b"", b"")
         if b"data:" in events or b"error:" in events:  # or else it has only comments
             instance.watchdog.progressed()
-            reply.began_at = reply.began_at or time.monotonic()
+            request.began_at = request.began_at or time.monotonic()
             reply.complete = reply.complete or bool(_LAST.search(events))
-            reply.thought = reply.thought or bool(_THOUGHT.search(events))
+            reply.has_reasoning = reply.has_reasoning or bool(_REASONING.search(events))
         if request.uses_slot and _COUNTS.search(events):
-            events = re.sub(rb"(?m)(?<=^data: ){.*", lambda line: _counted(reply, line[0]), events)
+            events = re.sub(rb"(?m)(?<=^data: ){.*", lambda m: _read_timings(reply, m[0]), events)
         if events:
             await request.client.begin(response.status, headers)
             await request.sink.send(events + end)
         if not data:
             break
-    # An engine that is asked to stop ends its streams as if all were well.
+    # An engine that is protocols to stop ends its streams as if all were well.
     if request.route.endswith(("completion", "completions")) and not reply.complete:
         raise Broken
     reply.complete = True
     await request.client.begin(response.status, headers)
-    if request.tools:
-        await request.tools.end_round()
 
 
-def _counted(reply: EngineReply, data: bytes) -> bytes:
+def _read_timings(reply: EngineReply, data: bytes) -> bytes:
     """Reads the timings of a JSON document, and adds the cache step's prefill to them."""
     with contextlib.suppress(ValueError, AttributeError, LookupError, TypeError):
         document = json.loads(data)
@@ -108,25 +106,26 @@ async def _websocket(
     session: aiohttp.ClientSession, url: URL, headers: CIMultiDict[str], request: Request
 ) -> None:
     client, reply = request.client, request.reply
-    asked = [p.strip() for p in headers.get("Sec-WebSocket-Protocol", "").split(",") if p]
+    protocols = [p.strip() for p in headers.get("Sec-WebSocket-Protocol", "").split(",") if p]
     own = {key.lower() for key in headers if key.lower().startswith("sec-websocket")}
     try:
-        with _as_broken(aiohttp.WSServerHandshakeError):
-            onward = _without(headers, own | _ONE_HOP)
-            far = await session.ws_connect(url, headers=onward, protocols=asked)
+        onward = _without(headers, own | _PER_HOP)
+        far = await session.ws_connect(url, headers=onward, protocols=protocols)
     except aiohttp.WSServerHandshakeError as refused:
         client.response = guard.error(refused.status, "The engine refused the WebSocket.")
         reply.status, reply.complete = refused.status, True
         return
+    except (aiohttp.ClientError, OSError) as error:
+        raise Broken from error
     limit = request.http.client_max_size - 1
-    client.response = near = web.WebSocketResponse(protocols=asked, max_msg_size=limit)
+    client.response = near = web.WebSocketResponse(protocols=protocols, max_msg_size=limit)
     async with far:
         await near.prepare(request.http)
-        reply.began_at, reply.complete = time.monotonic(), True
-        await asyncio.gather(_pour(near, far), _pour(far, near))
+        request.began_at, reply.complete = request.began_at or time.monotonic(), True
+        await asyncio.gather(_copy_messages(near, far), _copy_messages(far, near))
 
 
-async def _pour(source: Any, sink: Any) -> None:
+async def _copy_messages(source: Any, sink: Any) -> None:
     with contextlib.suppress(ConnectionError):
         async for message in source:
             if message.type in (aiohttp.WSMsgType.TEXT, aiohttp.WSMsgType.BINARY):
@@ -140,10 +139,8 @@ def _without(headers: Mapping[str, str], dropped: set[str]) -> CIMultiDict[str]:
 
 
 @contextlib.contextmanager
-def _as_broken(*but: type[Exception]) -> Iterator[None]:
+def _as_broken() -> Iterator[None]:
     try:
         yield
     except (aiohttp.ClientError, OSError) as error:
-        if isinstance(error, but):
-            raise
         raise Broken from error

@@ -1,4 +1,4 @@
-"""What the gateway refuses before it reads a body, and the form of its errors."""
+"""The gateway's guard step: what it refuses before it reads a body, and the form of its errors."""
 
 import base64
 import contextlib
@@ -41,15 +41,13 @@ def error_body(status: int, message: str) -> dict[str, Any]:
     return {"error": {"message": message, "type": kind, "param": None, "code": status}}
 
 
-def error(status: int, message: str, **headers: str) -> web.Response:
-    named = {name.replace("_", "-"): value for name, value in headers.items()}
-    return web.json_response(error_body(status, message), status=status, headers=named)
+def error(status: int, message: str, headers: dict[str, str] | None = None) -> web.Response:
+    return web.json_response(error_body(status, message), status=status, headers=headers)
 
 
 def too_large(options: Options) -> web.Response:
-    return error(
-        413, f"The body is over {options.max_body:,} bytes. Send less, or raise --max-body."
-    )
+    message = f"The body is over {options.max_body:,} bytes. Send less, or raise --max-body."
+    return error(413, message)
 
 
 def refusal(request: web.BaseRequest, options: Options) -> web.Response | None:
@@ -57,8 +55,8 @@ def refusal(request: web.BaseRequest, options: Options) -> web.Response | None:
     own = request.path.startswith(("/eke", "/metrics"))
     public = request.method == "OPTIONS" or (reads and _PUBLIC.fullmatch(request.path))
     if options.api_key and not public and not _has_key(request, options.api_key, basic=own):
-        asks = {"WWW_Authenticate": 'Basic realm="eke"'} if own else {}
-        return error(401, "The API key is missing or wrong. Send it as a bearer token.", **asks)
+        asks = {"WWW-Authenticate": 'Basic realm="eke"'} if own else {}
+        return error(401, "The API key is missing or wrong. Send it as a bearer token.", asks)
     path = re.split(r"[/\\;?\0]", unquote(request.path).lower())
     if "slots" in path and request.method not in ("GET", "HEAD", "OPTIONS"):
         return error(403, "eke manages the slots and their files. Use eke cache to clear them.")
@@ -66,7 +64,7 @@ def refusal(request: web.BaseRequest, options: Options) -> web.Response | None:
 
 
 def _has_key(request: web.BaseRequest, key: str, basic: bool) -> bool:
-    """`basic` also takes it as any user's password, which a browser can ask for."""
+    """With `basic` the key may also be any user's password, so that a browser can ask for it."""
     scheme, _, value = request.headers.get("Authorization", "").partition(" ")
     given = [request.headers.get("X-Api-Key", ""), value if scheme.lower() == "bearer" else ""]
     if basic and scheme.lower() == "basic":

@@ -1,4 +1,4 @@
-"""Makes one reply, whole or streamed, of the engine's several for a request with lazy tools."""
+"""The gateway's tools step. It joins the engine's replies to each round into one for the client."""
 
 import asyncio
 import copy
@@ -8,25 +8,27 @@ from collections.abc import Mapping
 from eke.chats import Document
 from eke.lazytools import Exchange
 from eke.lazytools.exchange import BETWEEN
-from eke.serve.proxy.client_stream import Sink
-from eke.serve.proxy.events import Event, compact, join
+from eke.serve.proxy.client_stream import ClientStream
+from eke.serve.proxy.dialects import DialectReply
+from eke.serve.proxy.events import DONE, Event, compact, join
 
 _TEXTS = ("reasoning_content", "content")
 
 
 class ToolRounds:
-    def __init__(self, exchange: Exchange, sink: Sink) -> None:
-        self.exchange, self.sink = exchange, sink
+    def __init__(self, exchange: Exchange, dialect: DialectReply | None, client: ClientStream):
+        self.exchange, self.dialect, self._client = exchange, dialect, client
         self.done = False
         self.timings: Document | None = None  # of all rounds so far
-        self._work = 0  # prompt tokens computed
+        self._computed = 0  # prompt tokens computed
         self._heading: Document = {}  # of the stream's first chunk
-        self._spoken: set[str] = set()  # the kinds of text that the client has had
-        self.start_round()
+        self._sent: set[str] = set()  # the kinds of text that the client has had
 
-    def start_round(self) -> None:
+    def start_round(self) -> Document:
+        """Returns the chat completion to send to the engine."""
         self._message: Document = {}
-        self._tail: list[Document] = []
+        self._tail: list[Document] = []  # the chunks from the finish reason on
+        return self.exchange.body()
 
     @property
     def passed_on(self) -> bool:
@@ -41,19 +43,24 @@ class ToolRounds:
             choice["message"] = await self._take(choice["message"], choice, [document])
             if not choice["message"]:
                 return
-            body = compact(document)
+            body = compact(self.dialect.whole(document) if self.dialect else document)
         self.done = True
-        await self.sink.whole(status, headers, body)
+        await self._client.whole(status, headers, body)
 
     async def send(self, events: bytes) -> None:
-        if shown := b"".join(map(self._filter, Event.parse(events))):
-            await self.sink.send(shown)
+        await self._pass_on(b"".join(map(self._filter, Event.parse(events))))
+        if not self.done and DONE in events.splitlines():
+            await self._end_round()
+
+    async def _pass_on(self, events: bytes) -> None:
+        if events := self.dialect.events(events) if self.dialect else events:
+            await self._client.send(events)
 
     def _filter(self, event: Event) -> bytes:
         """Text goes on to the client at once, but a call is held until it is whole."""
         chunk = event.document
         if not chunk or "choices" not in chunk:
-            self.done = self.done or event.raw != b"data: [DONE]"  # the engine's error
+            self.done = self.done or event.raw != DONE  # the engine's error
             return event.encode() if self.done else b""
         if not chunk["choices"] or chunk["choices"][0].get("finish_reason"):
             self._tail.append(chunk)
@@ -63,27 +70,25 @@ class ToolRounds:
         join(self._message, copy.deepcopy(delta))
         delta.pop("tool_calls", None)
         for key in opening:
-            delta[key] = BETWEEN * (key in self._spoken) + delta[key]
-            self._spoken.add(key)
+            delta[key] = BETWEEN * (key in self._sent) + delta[key]
+            self._sent.add(key)
         if first:
             kept = ("id", "object", "created", "model", "system_fingerprint")
             self._heading = {key: chunk[key] for key in kept if key in chunk}
         wanted = first or "prompt_progress" in chunk or any(delta.get(key) for key in _TEXTS)
         return self._encode(chunk) if wanted else b""
 
-    async def end_round(self) -> None:
+    async def _end_round(self) -> None:
         """Sends the end of the client's stream, unless another round follows."""
-        choice: Document = next(
-            (chunk["choices"][0] for chunk in self._tail if chunk["choices"]), {}
-        )
-        if self.done or not (message := await self._take(self._message, choice, self._tail)):
+        choice: Document = next((c["choices"][0] for c in self._tail if c["choices"]), {})
+        if not (message := await self._take(self._message, choice, self._tail)):
             return
         calls = [
             {"index": 0, "finish_reason": None, "delta": {"tool_calls": [{"index": i, **call}]}}
             for i, call in enumerate(message.get("tool_calls", ()))
         ]
         chunks = [*({"choices": [call]} for call in calls), *self._tail]
-        await self.sink.send(b"".join(map(self._encode, chunks)) + b"data: [DONE]\n\n")
+        await self._pass_on(b"".join(map(self._encode, chunks)) + DONE + b"\n\n")
 
     def _encode(self, chunk: Document) -> bytes:
         return Event(None, document=chunk | self._heading).encode()
@@ -94,31 +99,31 @@ class ToolRounds:
         cut_short = choice.get("finish_reason") == "length"
         reply = await asyncio.to_thread(self.exchange.take, message, cut_short)
         if timings := next((d["timings"] for d in reversed(counted) if d.get("timings")), None):
-            self._add(timings)
+            self._add_timings(timings)
         if reply is None:
             return None
         self.done = True
         if not cut_short:
             choice["finish_reason"] = "tool_calls" if "tool_calls" in reply else "stop"
         for document in counted:
-            self._report(document)
+            self._write_totals(document)
         return reply
 
-    def _add(self, timings: Document) -> None:
-        """The prompt is the last round's. What an earlier round put into the cache is no hit."""
+    def _add_timings(self, timings: Document) -> None:
+        """Adds a round's timings. What an earlier round put into the cache is not a cache hit."""
         total, length = self.timings or {}, timings.get("cache_n", 0) + timings["prompt_n"]
         cached = min(timings.get("cache_n", 0), total.get("cache_n", length))
-        self._work += timings["prompt_n"]
+        self._computed += timings["prompt_n"]
         sums = ("prompt_ms", "predicted_n", "predicted_ms", "draft_n", "draft_n_accepted")
         total = timings | {k: timings.get(k, 0) + total[k] for k in sums if k in total}
         total |= {"cache_n": cached, "prompt_n": length - cached}
-        for phase, count in (("prompt", self._work), ("predicted", total["predicted_n"])):
+        for phase, count in (("prompt", self._computed), ("predicted", total["predicted_n"])):
             if self.timings and count and total[f"{phase}_ms"]:
                 total[f"{phase}_per_token_ms"] = total[f"{phase}_ms"] / count
                 total[f"{phase}_per_second"] = 1000 * count / total[f"{phase}_ms"]
         self.timings = total
 
-    def _report(self, document: Document) -> None:
+    def _write_totals(self, document: Document) -> None:
         if (total := self.timings) and document.get("timings"):
             document["timings"] = total
         if total and (usage := document.get("usage")):

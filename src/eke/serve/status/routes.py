@@ -9,7 +9,7 @@ from typing import Any
 import aiohttp
 import psutil
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, generate_latest
 
 from eke.engine import server_command
 from eke.engine.snapshots.prompt_cache import sizes
@@ -21,7 +21,7 @@ _POLICY = "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 
 
 
 async def answer(request: web.BaseRequest, gateway: Gateway) -> web.Response | None:
-    """None for a route of the engine's."""
+    """Returns None if the route belongs to the engine."""
     path = request.path.removesuffix("/")
     if request.method not in ("GET", "HEAD"):
         return None
@@ -43,11 +43,8 @@ async def answer(request: web.BaseRequest, gateway: Gateway) -> web.Response | N
 async def document(gateway: Gateway) -> dict[str, Any]:
     supervisor, stats = gateway.supervisor, gateway.stats
     await gateway.misses.settled()
-    snapshots, instance, choice = (
-        await asyncio.to_thread(sizes),
-        supervisor.running,
-        supervisor.choice,
-    )
+    snapshots = await asyncio.to_thread(sizes)
+    instance, choice = supervisor.running, supervisor.choice
     return {
         "version": 1,
         "state": supervisor.state,
@@ -73,20 +70,21 @@ async def document(gateway: Gateway) -> dict[str, Any]:
 
 
 async def _metrics(gateway: Gateway) -> web.Response:
-    """With the engine's own, unless it is too busy to give them."""
-    found, instance, its = await document(gateway), gateway.supervisor.running, b""
-    for name, value in {
-        "engine_ready": bool(instance),
-        "queued_requests": found["queued"],
-        "engine_memory_bytes": (found["memory"] or {}).get("engine_bytes", 0),
-        "gateway_memory_bytes": found["gateway_bytes"],
-        "cache_bytes": found["cache"]["bytes"],
-    }.items():
-        gateway.stats.gauges[name].set(value)
+    """Returns eke's metrics, and then the engine's unless it is too busy to give them."""
+    found, instance = await document(gateway), gateway.supervisor.running
+    engine_bytes, gauges = (found["memory"] or {}).get("engine_bytes", 0), CollectorRegistry()
+    for name, text, value in (
+        ("engine_ready", "1 while the engine takes requests.", bool(instance)),
+        ("queued_requests", "Requests that wait for a slot.", found["queued"]),
+        ("engine_memory_bytes", "The engine's resident memory.", engine_bytes),
+        ("gateway_memory_bytes", "The gateway's resident memory.", found["gateway_bytes"]),
+        ("cache_bytes", "Snapshots on disk, of all models.", found["cache"]["bytes"]),
+    ):
+        Gauge(name, text, namespace="eke", registry=gauges).set(value)
+    body = generate_latest(gateway.stats.registry) + generate_latest(gauges)
     with contextlib.suppress(aiohttp.ClientError, TimeoutError):
         if instance:
             url, headers = f"{instance.server.url}/metrics", instance.server.headers
-            async with asyncio.timeout(1), gateway.session.get(url, headers=headers) as reply:
-                its = await reply.read() if reply.status == 200 else b""
-    body = generate_latest(gateway.stats.registry) + its
+            async with asyncio.timeout(1), instance.session.get(url, headers=headers) as reply:
+                body += await reply.read() if reply.status == 200 else b""
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})

@@ -3,14 +3,14 @@
 import contextlib
 import json
 import re
+import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from eke.engine import Server, server_command
+from eke.engine import server_command
 from eke.engine.logs import diagnosis, server_log
 from eke.engine.process import exit_codes
 from eke.errors import EkeError
@@ -18,11 +18,13 @@ from eke.files import data_dir, replacing
 from eke.findings import Finding
 from eke.hardware.processes import MemoryReading
 from eke.hardware.sizes import MIB
-from eke.logrules import Scan
+from eke.serve.metrics import now
+from eke.serve.supervision.instance import Instance
 
 VERSION = 1
 _LAST_LINES = 60
 _NOTHING_LEFT = 200 * MIB
+_WINDOWS_ABORT = 0xC0000409
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +40,7 @@ class Crash:
     seconds_alive: float
     model: str
     command: Sequence[str]
-    requests: Sequence[dict[str, Any]]  # those under way, by size
+    requests: Sequence[dict[str, Any]]  # the sizes of those that were under way
     memory: Sequence[MemoryReading]
     system: Sequence[str]
     log: str
@@ -46,39 +48,39 @@ class Crash:
     findings: Sequence[Finding] = ()  # as eke doctor --log would give them
 
 
-def examine(
-    server: Server,
-    *,
-    loaded: bool,
-    hang: str | None,
-    seconds_alive: float,
-    requests: Sequence[dict[str, Any]],
-    memory: Sequence[MemoryReading],
-    system: Sequence[str],
-) -> Crash:
-    """Of a server that has ended. `hang` is why eke killed it, if it did."""
-    code, lines = server.process.exit_code or 0, server.process.log().splitlines()[-_LAST_LINES:]
-    # A failed request of long ago leaves an error in the log too.
-    cause = server_log.cause("\n".join(lines[-40:]), vague=not loaded)
-    found = diagnosis.scan_text("\n".join([*lines[-40:], *system]))
-    out_of_memory = not hang and _out_of_memory(code, cause, memory, found)
-    if not hang and (out_of_memory or exit_codes.signal_name(code) != "SIGKILL"):
-        found = diagnosis.scan_text(
-            "\n".join([*lines[-40:], *system, exit_codes.describe_exit(code)])
-        )
-    parts = [f"llama.cpp {exit_codes.describe_exit(code)}", "" if loaded else " while loading"]
-    parts += [f" ({why})" if (why := exit_codes.meaning(code)) else ""]
-    parts += [
-        f": {cause}" if cause != server_log.NO_CAUSE else "",
-        ". It ran out of memory" * out_of_memory,
-    ]
+def examine(instance: Instance) -> Crash:
+    """Gathers the evidence about an instance that has ended. It blocks."""
+    server, process, hang = instance.server, instance.process, instance.hang
+    requests = [describe() for describe in tuple(instance.requests)]
+    process.stop(0)
+    seconds_alive, memory = time.monotonic() - instance.started, list(instance.memory)
+    code, lines = process.exit_code or 0, process.log().splitlines()[-_LAST_LINES:]
+    signal, ending = exit_codes.signal_name(code), exit_codes.describe_exit(code)
+    system = instance.system_log.evidence(process.pid)
+    # Only the log's end counts, because a request that failed long ago left an error too.
+    cause = server_log.cause("\n".join(lines[-40:]), vague=not instance.loaded)
+    evidence = "\n".join([*lines[-40:], *system])
+
+    # A kill or a bare abort means a lack of memory only if the memory was nearly gone before it.
+    silent = cause == server_log.NO_CAUSE and (signal == "SIGKILL" or code == _WINDOWS_ABORT)
+    full = any(min((r.free_bytes, *r.gpu_free_bytes)) < _NOTHING_LEFT for r in memory[-3:])
+    stated = any(diagnosis.lacks_memory(diagnosis.scan_text(text)) for text in (evidence, ending))
+    out_of_memory = not hang and (stated or (silent and full))
+    if not hang and (out_of_memory or signal != "SIGKILL"):
+        evidence += f"\n{ending}"
+    findings = diagnosis.findings_of(diagnosis.scan_text(evidence))
+
+    summary = f"llama.cpp {ending}" if instance.loaded else f"llama.cpp {ending} while loading"
+    summary += f" ({why})" if (why := exit_codes.meaning(code)) else ""
+    summary += f": {cause}." if cause != server_log.NO_CAUSE else "."
+    summary += " It ran out of memory." if out_of_memory else ""
     return Crash(
-        time=datetime.now(UTC).isoformat(timespec="milliseconds"),
-        summary=f"llama.cpp hung, and eke killed it: {hang}." if hang else "".join(parts) + ".",
+        time=now(),
+        summary=f"llama.cpp hung, and eke killed it: {hang}." if hang else summary,
         exit_code=code,
-        signal=exit_codes.signal_name(code),
+        signal=signal,
         hung=bool(hang),
-        loaded=loaded,
+        loaded=instance.loaded,
         out_of_memory=out_of_memory,
         seconds_alive=round(seconds_alive, 1),
         model=str(server.model.path),
@@ -86,26 +88,14 @@ def examine(
         requests=requests,
         memory=memory,
         system=system,
-        log=str(server.process.log_path),
+        log=str(process.log_path),
         last_lines=lines,
-        findings=[f for f in diagnosis.findings_of(found) if f.severity == "error"],
+        findings=[finding for finding in findings if finding.severity == "error"],
     )
 
 
-def _out_of_memory(code: int, cause: str, memory: Sequence[MemoryReading], found: Scan) -> bool:
-    """A kill or a bare abort counts only with evidence, or with the memory nearly gone before."""
-    coded = diagnosis.scan_text(exit_codes.describe_exit(code))
-    if diagnosis.lacks_memory(found) or diagnosis.lacks_memory(coded):
-        return True
-    free = [min(r.free_bytes, *r.gpu_free_bytes, _NOTHING_LEFT) for r in memory[-3:]]
-    silent = cause == server_log.NO_CAUSE and (
-        exit_codes.signal_name(code) == "SIGKILL" or code == 0xC0000409
-    )
-    return silent and min(free, default=_NOTHING_LEFT) < _NOTHING_LEFT
-
-
-def keep(crash: Crash) -> Path | None:
-    """None if the disk would not take it."""
+def save(crash: Crash) -> Path | None:
+    """Writes the record and returns its path, or None if it cannot be written."""
     name = f"{re.sub('[^0-9T]', '', crash.time)[:18]}-{uuid.uuid4().hex[:6]}.json"
     with contextlib.suppress(OSError, EkeError):
         with replacing(path := data_dir("crashes") / name) as partial:
@@ -116,7 +106,7 @@ def keep(crash: Crash) -> Path | None:
 
 
 def recent(model: Path, count: int) -> list[dict[str, Any]]:
-    """This model's last records, the oldest first."""
+    """Returns the summaries of this model's last crashes, the oldest first."""
     found: list[dict[str, Any]] = []
     for path in sorted(data_dir("crashes").glob("*.json"))[-10 * count :]:
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
@@ -126,6 +116,5 @@ def recent(model: Path, count: int) -> list[dict[str, Any]]:
 
 
 def summary(record: dict[str, Any], path: Path | None) -> dict[str, Any]:
-    more = {"record": path and str(path), "findings": record.get("findings", [])}
-    kept = ("time", "summary", "requests", "system")
-    return {key: record[key] for key in kept} | more
+    kept = {key: record[key] for key in ("time", "summary", "requests", "system")}
+    return kept | {"record": path and str(path), "findings": record.get("findings", [])}

@@ -1,4 +1,4 @@
-"""One engine process, from its start to its crash."""
+"""One engine process, from its start to its end."""
 
 import asyncio
 import contextlib
@@ -21,46 +21,43 @@ from eke.serve.cache.append_only import AppendOnlyCache
 from eke.serve.cache.rewinding import RewindingCache
 from eke.serve.cache.slot_cache import SlotCache
 from eke.serve.configuration import Choice
-from eke.serve.supervision import crashes
+from eke.serve.options import Options
 from eke.serve.supervision.watchdog import Watchdog
-from eke.settings import DEFAULT_BATCH, Settings
+from eke.settings import DEFAULT_BATCH
 
-_TICK, _READINGS = 0.25, 60
-_READ_EVERY = 2  # seconds
+_TICK, _READ_MEMORY_EVERY = 0.25, 2  # seconds
+_READINGS = 60
 
-Size = Callable[[], dict[str, Any]]  # describes a request without its text
+Describe = Callable[[], dict[str, Any]]  # gives a request's size, and none of its text
 
 
 class Instance:
     def __init__(
-        self,
-        choice: Choice,
-        settings: Settings,
-        cache_bytes: int,
-        hang_after: float,
-        log: RotatingLog,
+        self, choice: Choice, options: Options, session: aiohttp.ClientSession, log: RotatingLog
     ) -> None:
-        self._cache_bytes, folder = cache_bytes, cache_folder() if cache_bytes else None
-        self.server = Server(choice.engine, choice.model, settings, snapshots=folder, output=log)
+        engine, settings = choice.engine, choice.settings
+        self.session, self._cache_bytes = session, options.cache_bytes
+        folder = cache_folder() if options.cache_bytes else None
+        self.server = Server(engine, choice.model, settings, snapshots=folder, output=log)
         self.process, self.started = self.server.process, time.monotonic()
-        on_cpu = not (settings.rpc or gpus_in_use(choice.engine, settings))
-        self.watchdog = Watchdog(hang_after, settings.batch or DEFAULT_BATCH, on_cpu)
+        on_cpu = not (settings.rpc or gpus_in_use(engine, settings))
+        self.watchdog = Watchdog(options.hang_after, settings.batch or DEFAULT_BATCH, on_cpu)
+        self.system_log = SystemLog(engine.server.name)
         self.cache: SlotCache | None = None
         self._loading, self.loaded, self.served = True, False, False
-        self.hang: str | None = None
+        self.hang: str | None = None  # why eke killed it, if it did
         self.memory = deque[MemoryReading](maxlen=_READINGS)
-        self.crash: asyncio.Future[crashes.Crash | None]  # set by its supervisor
-        self._system_log = SystemLog(choice.engine.server.name)
-        self._requests: list[Size] = []
+        self.requests: list[Describe] = []  # those under way
+        self.why_it_ended = asyncio.Future[str]()  # the supervisor sets it
 
     def load(self) -> None:
-        """Blocks. The warm-up touches the weights, and gives the watchdog a first speed."""
+        """Blocks until the engine is ready. A warm-up pages the weights in and times a prefill."""
         server = self.server
         try:
             server.await_ready()
         finally:
             self._loading = False
-        with contextlib.suppress(Refused):  # a model for embeddings completes nothing
+        with contextlib.suppress(Refused):  # an embedding model refuses completions
             context = server.get("/props")["default_generation_settings"]["n_ctx"]
             reply = server.complete(range(1, min(33, context - 4)), 1, cache_prompt=False)
             self.watchdog.saw_prefill(reply.prompted, reply.prompt_seconds)
@@ -78,22 +75,30 @@ class Instance:
             self.watchdog.saw_prefill(timings["prompt_n"], timings["prompt_ms"] / 1000)
 
     @contextlib.contextmanager
-    def working_on(self, size: Size) -> Iterator[None]:
-        if not self._requests:
-            self.watchdog.rest()
-        self._requests.append(size)
+    def working_on(self, describe: Describe) -> Iterator[None]:
+        if not self.requests:
+            self.watchdog.reset()
+        self.requests.append(describe)
         try:
             yield
         finally:
-            self._requests.remove(size)
+            self.requests.remove(describe)
 
-    async def watch(self, session: aiohttp.ClientSession) -> None:
+    async def explain_failure(self) -> str:
+        """Says why a connection to the engine broke."""
+        for _ in range(100):  # it may be printing a backtrace
+            if self.process.ended():
+                return await asyncio.shield(self.why_it_ended)
+            await asyncio.sleep(0.05)
+        return "The engine dropped the request."
+
+    async def watch(self) -> None:
         """Returns when the process has ended, or has hung and been killed."""
-        asking, last_reading = asyncio.create_task(self._ask_for_progress(session)), 0.0
+        polling, last_reading = asyncio.create_task(self._poll_slots()), 0.0
         try:
             while self._loading or not self.process.ended():  # a failed load may run again
                 await asyncio.sleep(_TICK)
-                if time.monotonic() - last_reading >= _READ_EVERY:
+                if time.monotonic() - last_reading >= _READ_MEMORY_EVERY:
                     last_reading = time.monotonic()
                     if reading := await asyncio.to_thread(read_memory, self.process.pid):
                         self.memory.append(reading)
@@ -101,33 +106,19 @@ class Instance:
                     self.hang = hang
                     await asyncio.to_thread(self.process.stop, 0)
         finally:
-            asking.cancel()
+            polling.cancel()
 
     def _silent(self) -> bool:
-        return bool(self._requests) and self.watchdog.silence > min(5, self.watchdog.least / 4)
+        return bool(self.requests) and self.watchdog.silence > min(5, self.watchdog.hang_after / 4)
 
-    async def _ask_for_progress(self, session: aiohttp.ClientSession) -> None:
+    async def _poll_slots(self) -> None:
+        url, headers = f"{self.server.url}/slots", self.server.headers
         while True:
-            await asyncio.sleep(min(2, self.watchdog.least / 8))
+            await asyncio.sleep(min(2, self.watchdog.hang_after / 8))
             with contextlib.suppress(aiohttp.ClientError, ValueError):
                 if self._silent():
-                    url, headers = f"{self.server.url}/slots", self.server.headers
-                    async with session.get(url, headers=headers) as reply:
+                    async with self.session.get(url, headers=headers) as reply:
                         if reply.status == 200:
                             self.watchdog.saw_slots(await reply.json())
-                        else:  # --no-slots leaves only its effort to judge by
+                        else:  # with --no-slots, only its CPU and disk use show that it works
                             self.watchdog.blind = True
-
-    def examine(self) -> crashes.Crash:
-        """Blocks."""
-        requests = [size() for size in tuple(self._requests)]
-        self.process.stop(0)
-        return crashes.examine(
-            self.server,
-            loaded=self.loaded,
-            hang=self.hang,
-            seconds_alive=time.monotonic() - self.started,
-            requests=requests,
-            memory=list(self.memory),
-            system=self._system_log.evidence(self.process.pid),
-        )

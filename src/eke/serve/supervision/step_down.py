@@ -6,27 +6,26 @@ from dataclasses import replace
 
 from eke.errors import EkeError
 from eke.plan import plan, survey
-from eke.serve.configuration import PLACEMENT, Choice
+from eke.serve.configuration import Choice, with_placement
 from eke.settings import DEFAULT_UBATCH, TABLE, Settings
 
-_SPARE = (0.04, 0.12, 0.28)  # of each GPU, beyond the usual margin
+_SPARE = (0.04, 0.12, 0.28)  # shares of each GPU to leave free, beyond the usual margin
 _UBATCH, _CHECKPOINTS = 128, 4
 _USEFUL_CONTEXT, _LEAST_CONTEXT = 16384, 1024  # for each slot
 
 
 def safer(choice: Choice, now: Settings, loaded: bool) -> Settings | None:
-    """`loaded` says that it died after loading, which points to what grows with the context.
+    """`loaded` says that the engine crashed after loading, which suggests too large a context.
 
-    The user's own flags change last, since dying for ever serves nobody.
+    The user's own flags change too, but only when nothing else is left to try.
     """
     return next((step for step in _steps(choice, now, loaded) if step != now), None)
 
 
 def _steps(choice: Choice, now: Settings, loaded: bool) -> Iterator[Settings]:
     asked, context = choice.asked, now.context or 0
-    halved = replace(
-        now, context=max(context // 2, min(context, _LEAST_CONTEXT * now.streams)) or None
-    )
+    least = min(context, _LEAST_CONTEXT * now.streams)
+    halved = replace(now, context=max(context // 2, least) or None)
     if loaded and not asked.context and context > _USEFUL_CONTEXT * now.streams:
         yield halved
     yield from _less_on_gpus(choice, now)
@@ -41,14 +40,14 @@ def _steps(choice: Choice, now: Settings, loaded: bool) -> Iterator[Settings]:
 
 def _less_on_gpus(choice: Choice, now: Settings) -> Iterator[Settings]:
     with contextlib.suppress(EkeError):
-        rig = survey(choice.engine, now)
-        held = sum(usage.need.weights for usage in plan(choice.model, now, rig).usages[:-1])
-        unplaced = replace(now, **{name: getattr(choice.asked, name) for name in PLACEMENT})
-        for spare in _SPARE if rig.gpus else ():
-            gpus = tuple(replace(g, margin=g.margin + int(spare * g.total)) for g in rig.gpus)
-            made = plan(choice.model, unplaced, replace(rig, gpus=gpus))
+        devices = survey(choice.engine, now)
+        held = sum(usage.need.weights for usage in plan(choice.model, now, devices).usages[:-1])
+        unplaced = with_placement(now, choice.asked)
+        for spare in _SPARE if devices.gpus else ():
+            gpus = tuple(replace(g, margin=g.margin + int(spare * g.total)) for g in devices.gpus)
+            made = plan(choice.model, unplaced, replace(devices, gpus=gpus))
             if sum(usage.need.weights for usage in made.usages[:-1]) < held:
-                yield replace(now, **{name: getattr(made.settings, name) for name in PLACEMENT})
+                yield with_placement(now, made.settings)
 
 
 def difference(before: Settings, after: Settings) -> str:

@@ -1,14 +1,13 @@
-"""The one owner of the engine's state. Everything else asks it for a server that is ready."""
+"""The one owner of the engine's state. Everything else asks it for an instance that is ready."""
 
 import asyncio
 import contextlib
+import math
 import time
-from collections import deque
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import aiohttp
 
-from eke.engine.process.rotating_log import RotatingLog
 from eke.errors import BadInput, EkeError, EngineError
 from eke.serve.configuration import Choice
 from eke.serve.metrics import Stats
@@ -16,10 +15,10 @@ from eke.serve.options import Options
 from eke.serve.supervision import crashes, step_down
 from eke.serve.supervision.instance import Instance
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30
-_STEADY = 30  # seconds of instance, or one reply, after which the pauses start short again
-_STARVED_WITHIN = 24 * 3600
-_HOPELESS = 5  # failed loads in a row, after which requests no longer wait
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30  # seconds before a restart
+_STEADY = 30  # after this many seconds of uptime, or one reply, the pauses start short again
+_OUT_OF_MEMORY_WINDOW = 24 * 3600
+_MAX_FAILED_LOADS = 5  # after this many in a row, requests no longer wait
 
 
 class Unavailable(EkeError):
@@ -28,26 +27,20 @@ class Unavailable(EkeError):
 
 class Supervisor:
     def __init__(
-        self,
-        choice: Choice,
-        options: Options,
-        session: aiohttp.ClientSession,
-        log: RotatingLog,
-        stats: Stats,
+        self, choice: Choice, options: Options, session: aiohttp.ClientSession, stats: Stats
     ) -> None:
-        self.choice, self.options, self.session, self.log = choice, options, session, log
-        self.stats, self.settings = stats, choice.settings
+        self.choice, self.options, self.session = choice, options, session
+        self.stats, self.settings = stats, choice.settings  # stepping down changes the settings
         self.state = "loading"  # then "ready", "restarting" or "stopped"
         self.instance: Instance | None = None
         self.last_crash = ""
         self._changed = asyncio.Event()
-        self._failed_loads = 0
-        self._out_of_memory = deque[float](maxlen=2)
+        self._failed_loads, self._out_of_memory_at = 0, -math.inf
 
     async def ready(self) -> Instance:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.options.restart_wait):
-                while self.state != "stopped" and self._failed_loads < _HOPELESS:
+                while self.state != "stopped" and self._failed_loads < _MAX_FAILED_LOADS:
                     if instance := self.running:
                         return instance
                     await self._changed.wait()
@@ -58,17 +51,8 @@ class Supervisor:
         alive = self.state == "ready" and self.instance and not self.instance.process.ended()
         return self.instance if alive else None
 
-    async def explain(self, instance: Instance) -> str | None:
-        """After a connection to it broke: its crash, if that was why."""
-        for _ in range(100):  # it may be printing a backtrace
-            if instance.process.ended():
-                crash = await asyncio.shield(instance.crash)
-                return crash.summary if crash else "The server is stopping."
-            await asyncio.sleep(0.05)
-        return None
-
     async def run(self) -> None:
-        """Until it is cancelled. It raises only if no engine has ever loaded."""
+        """Restarts the engine until it is cancelled. It raises only if no engine ever loads."""
         pause = _FIRST_PAUSE
         try:
             while True:
@@ -81,11 +65,9 @@ class Supervisor:
             self._become("stopped")
 
     async def _run_instance(self) -> Instance | None:
-        options, first = self.options, self.state == "loading"
+        choice, first = replace(self.choice, settings=self.settings), self.state == "loading"
         try:
-            instance = Instance(
-                self.choice, self.settings, options.cache_bytes, options.hang_after, self.log
-            )
+            instance = Instance(choice, self.options, self.session, self.stats.engine_log)
         except (EkeError, OSError) as error:
             if first:
                 raise
@@ -93,12 +75,8 @@ class Supervisor:
             self.stats.say("error", self.last_crash)
             self._become("restarting")
             return None
-        self.instance, instance.crash, crash = (
-            instance,
-            asyncio.get_running_loop().create_future(),
-            None,
-        )
-        watching = asyncio.create_task(instance.watch(self.session))
+        self.instance, crash = instance, None
+        watching = asyncio.create_task(instance.watch())
         try:
             await self._load(instance, first)
             await watching
@@ -108,10 +86,10 @@ class Supervisor:
             watching.cancel()
             instance.process.stop(grace=5 if instance.loaded else 0)
             instance.server.close()
-            instance.crash.set_result(crash)
+            instance.why_it_ended.set_result(crash.summary if crash else "The server is stopping.")
         self._failed_loads = 0 if instance.loaded else self._failed_loads + 1
-        goes_on = crash.out_of_memory and await self._step_down(crash)
-        if self.state == "loading" and not goes_on:
+        worth_retrying = crash.out_of_memory and await self._step_down(crash)
+        if self.state == "loading" and not worth_retrying:
             raise EngineError(f"{crash.summary} Its log is {crash.log}")
         self._become(self.state)
         return instance
@@ -132,28 +110,29 @@ class Supervisor:
                 self.stats.say("info", "The engine is back.")
 
     def _record(self, instance: Instance) -> crashes.Crash:
-        path = crashes.keep(crash := instance.examine())
+        path = crashes.save(crash := crashes.examine(instance))
         self.last_crash = crash.summary
-        self.stats.died(crashes.summary(asdict(crash), path), crash.hung, crash.out_of_memory)
+        cause = "hang" if crash.hung else "out_of_memory" if crash.out_of_memory else "crash"
+        self.stats.crashed(crashes.summary(asdict(crash), path), cause)
         return crash
 
     async def _step_down(self, crash: crashes.Crash) -> bool:
-        """At the second such crash, or the first while loading. Whether a restart is worth it."""
-        self._out_of_memory.append(time.monotonic())
-        again = (
-            len(self._out_of_memory) == 2
-            and self._out_of_memory[1] - self._out_of_memory[0] < _STARVED_WITHIN
-        )
-        if crash.loaded and not again:
+        """Moves to safer settings at the second out-of-memory crash in a day, or at the first one
+        while loading. It returns whether a restart is worth trying."""
+        before, self._out_of_memory_at = self._out_of_memory_at, time.monotonic()
+        if crash.loaded and self._out_of_memory_at - before >= _OUT_OF_MEMORY_WINDOW:
             return True
         safer = await asyncio.to_thread(step_down.safer, self.choice, self.settings, crash.loaded)
         if safer:
             change = step_down.difference(self.settings, safer)
-            self.stats.say("warning", f"Out of memory, so stepping down to a safer plan: {change}.")
-            self.settings = safer
-            self._out_of_memory.clear()
+            text = (
+                f"The engine ran out of memory, so eke is stepping down to a safer plan: {change}."
+            )
+            self.stats.say("warning", text)
+            self.settings, self._out_of_memory_at = safer, -math.inf
         return bool(safer)
 
     def _become(self, state: str) -> None:
-        self.state, changed, self._changed = state, self._changed, asyncio.Event()
-        changed.set()
+        self.state = state
+        self._changed.set()  # this wakes every request that waits
+        self._changed.clear()

@@ -1,4 +1,4 @@
-"""Tells a hang from a long prefill. /health answers through both, from a thread of its own."""
+"""Tells a hang from a long prefill. The engine's /health cannot, since it answers during both."""
 
 import time
 from collections.abc import Callable
@@ -8,21 +8,21 @@ from eke.engine.client.server import TIME_LIMIT
 
 _BUSY = 0.03  # of one core
 _MOVING = 100_000  # bytes a second, as when it writes a snapshot or pages weights in
-_SLOWER = 10  # than any batch so far, which depth alone can come to
+_SLOWER = 10  # a deep context alone can make a batch this many times slower than any before
 
 
 class Watchdog:
     """`batch` is how many tokens the engine computes between two signs of progress.
 
-    With `on_cpu` it cannot be waiting for a device, so doing nothing is a sign by itself.
+    With `on_cpu` the engine cannot be waiting for a GPU, so an idle CPU alone means a hang.
     """
 
     def __init__(
-        self, least: float, batch: int, on_cpu: bool, clock: Callable[[], float] = time.monotonic
+        self, after: float, batch: int, on_cpu: bool, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self.least, self.batch, self.on_cpu, self._clock = least, batch, on_cpu, clock
+        self.hang_after, self.batch, self.on_cpu, self._clock = after, batch, on_cpu, clock
         self._progressed = self._worked = self._looked = clock()
-        self._effort, self._token_seconds, self._longest = (0.0, 0), 0.0, 0.0
+        self._activity, self._token_seconds, self._longest = (0.0, 0), 0.0, 0.0
         self._slots: object = None
         self.blind = False  # whether the engine shows no progress before a reply
 
@@ -30,18 +30,12 @@ class Watchdog:
     def silence(self) -> float:
         return self._clock() - self._progressed
 
-    @property
-    def limit(self) -> float:
-        usual = _SLOWER * self.batch * self._token_seconds or TIME_LIMIT
-        return max(5 * self.least, usual, 4 * self._longest)
-
     def progressed(self) -> None:
-        now = self._clock()
-        self._longest = max(self._longest, now - self._progressed)
-        self._progressed = self._worked = now
+        self._longest = max(self._longest, self.silence)
+        self.reset()
 
-    def rest(self) -> None:
-        """While nothing is asked of the engine."""
+    def reset(self) -> None:
+        """Counts silence from now on. Time in which the engine had no request is not a hang."""
         self._progressed = self._worked = self._clock()
 
     def saw_prefill(self, tokens: int, seconds: float) -> None:
@@ -58,15 +52,16 @@ class Watchdog:
         self._slots = counts
 
     def verdict(self, seconds: float, moved: int) -> str | None:
-        """Why it counts as hung, or None. It takes the process's `activity` so far."""
+        """Says why the engine counts as hung, or returns None. It takes the process's activity."""
         now = self._clock()
-        if seconds - self._effort[0] > _BUSY * (now - self._looked):
+        if seconds - self._activity[0] > _BUSY * (now - self._looked):
             self._worked = now
-        if moved - self._effort[1] > _MOVING * (now - self._looked):
+        if moved - self._activity[1] > _MOVING * (now - self._looked):
             self.progressed()
-        self._effort, self._looked = (seconds, moved), now
-        if self.on_cpu and now - self._worked > self.least:
+        self._activity, self._looked = (seconds, moved), now
+        if self.on_cpu and now - self._worked > self.hang_after:
             return f"it had a request and did no work for {now - self._worked:.0f} s"
-        if self.silence > self.limit and not self.blind:
+        usual = _SLOWER * self.batch * self._token_seconds or TIME_LIMIT
+        if self.silence > max(5 * self.hang_after, usual, 4 * self._longest) and not self.blind:
             return f"it finished no batch in {self.silence:.0f} s"
         return None

@@ -1,4 +1,4 @@
-"""Lets lazy tools serve the Messages and Responses routes, by way of a chat completion."""
+"""The gateway's translate step, which lets lazy tools serve the Messages and Responses routes."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ ROUTES = {
 
 
 def translate(route: str, data: bytes) -> tuple[Document, DialectReply] | None:
-    """None for a request that eke does not understand, which is then the engine's to judge."""
+    """Returns None if eke does not understand the request, which then goes on unchanged."""
     as_chat, reply = ROUTES[route]
     with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         body = json.loads(data)

@@ -20,9 +20,8 @@ def as_chat(body: Document) -> Document:
     chat: Document = {"max_tokens": 4096} | {key: body[key] for key in _SAME if key in body}
     chat["messages"] = [made for message in body["messages"] for made in _messages(message)]
     if system := _joined(_blocks(body.get("system")), "text"):
-        chat["messages"].insert(
-            0, {"role": "system", "content": _CHECKSUM.sub(r"\1fffff;", system)}
-        )
+        system = _CHECKSUM.sub(r"\1fffff;", system)
+        chat["messages"].insert(0, {"role": "system", "content": system})
     chat["tools"] = list(map(_tool, body["tools"]))
     choice, thinking = body.get("tool_choice") or {"type": "auto"}, body.get("thinking") or {}
     named = {"type": "function", "function": {"name": choice.get("name")}}
@@ -53,7 +52,7 @@ def _joined(blocks: list[Document], kind: str) -> str:
 
 
 def _messages(message: Document) -> list[Document]:
-    """Results come first, since they have to follow their calls."""
+    """Puts tool results first, because they must directly follow their calls."""
     role, blocks = message["role"], _blocks(message["content"])
     if role == "assistant":
         uses = (block for block in blocks if block["type"] == "tool_use")

@@ -1,13 +1,11 @@
-"""Follows a chat completion as a series of parts, for another API to word."""
+"""Reads a chat completion as a series of parts, which a subclass writes in its own API."""
 
-import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from eke.chats import Document, calls_of
-from eke.serve.proxy.client_stream import Sink
-from eke.serve.proxy.events import Event, compact
+from eke.serve.proxy.events import DONE, Event
 
 THOUGHT, TEXT, CALL = "reasoning_content", "content", "call"
 Events = Iterator[Document]
@@ -17,7 +15,7 @@ Events = Iterator[Document]
 class ReplyPart:
     index: int
     kind: str
-    text: str = ""  # of a call, its arguments
+    text: str = ""  # or a call's arguments
     id: str = ""
     name: str = ""
 
@@ -25,24 +23,20 @@ class ReplyPart:
 class DialectReply(ABC):
     """It takes the chat completion that `ToolRounds` gives, in which each call is whole."""
 
-    sink: Sink
-
     def __init__(self) -> None:
         self.heading: Document = {}
         self.parts: list[ReplyPart] = []
         self.finish: str | None = None
         self.prompted = self.cached = self.generated = 0
 
-    async def whole(self, status: int, headers: Mapping[str, str], body: bytes) -> None:
-        if status == 200:
-            list(self._take(json.loads(body)))
-            body = compact(self.document())
-        await self.sink.whole(status, headers, body)
+    def whole(self, completion: Document) -> Document:
+        list(self._take(completion))
+        return self.document()
 
-    async def send(self, events: bytes) -> None:
+    def events(self, chunks: bytes) -> bytes:
         made = []
-        for event in Event.parse(events):
-            if event.raw == b"data: [DONE]":
+        for event in Event.parse(chunks):
+            if event.raw == DONE:
                 said = [*self._close_last(), *self.ending()] if self.finish else []  # or it failed
             elif not event.document:
                 made.append(event)
@@ -52,8 +46,7 @@ class DialectReply(ABC):
             else:
                 said = [event.document | {"type": "error"}]
             made += [Event(None, f"event: {one['type']}\n".encode(), one) for one in said]
-        if made:
-            await self.sink.send(b"".join(event.encode() for event in made))
+        return b"".join(event.encode() for event in made)
 
     def _take(self, chunk: Document) -> Events:
         if not self.heading:
@@ -86,7 +79,7 @@ class DialectReply(ABC):
 
     @abstractmethod
     def document(self) -> Document:
-        """The reply as it stands."""
+        """Returns the reply so far."""
 
     @abstractmethod
     def beginning(self) -> Events: ...

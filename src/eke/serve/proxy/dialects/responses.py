@@ -9,7 +9,7 @@ _KINDS = {THOUGHT: "reasoning_text", TEXT: "output_text", CALL: "function_call_a
 
 def as_chat(body: Document) -> Document:
     if body.get("previous_response_id"):
-        raise ValueError("the engine refuses that, in its own words")
+        raise ValueError("The engine will refuse this with its own message.")
     chat = {key: value for key, value in body.items() if key not in _OWN}
     chat["messages"] = [{"role": "system", "content": s} for s in [body.get("instructions")] if s]
     items = body["input"]
@@ -39,7 +39,7 @@ def _functions(tools: list[Document]) -> list[Document]:
 
 
 def _add(messages: list[Document], item: Document) -> None:
-    """A model's thoughts, texts and calls are items of their own, and make one message."""
+    """Joins the model's reasoning, text and calls, which are separate items, into one message."""
     kind = item.get("type", "message")
     if kind == "function_call_output":
         result = {"tool_call_id": item["call_id"], "content": _content(item["output"])}
