@@ -2,6 +2,6 @@
 
 import sys
 
-from eke.compat import OldModules
+from eke.compat import OldModuleFinder
 
-sys.meta_path.append(OldModules())
+sys.meta_path.insert(0, OldModuleFinder())

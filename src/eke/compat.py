@@ -3,49 +3,42 @@
 import functools
 import importlib
 import tomllib
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
 Class = TypeVar("Class", bound=type)
 
-
-@functools.cache
-def moved_modules() -> dict[str, dict[str, Any]]:
-    table = tomllib.loads(Path(__file__).with_name("renamed.toml").read_text(encoding="utf-8"))
-    return {f"eke.{top}.{name}": row for top, rows in table.items() for name, row in rows.items()}
+_TABLE = tomllib.loads(Path(__file__).with_name("renamed.toml").read_text(encoding="utf-8"))
+RENAMED = {f"eke.{top}.{name}": row for top, rows in _TABLE.items() for name, row in rows.items()}
 
 
-def old_names(module: str) -> Callable[[str], Any]:
-    """Returns a `__getattr__` that finds the names which `module` used to have."""
+class OldModule(ModuleType):
+    """A module that also answers to the names which it used to have."""
 
-    def get(name: str) -> Any:
-        row, package = moved_modules()[module], module.rpartition(".")[0]
-        # `from package import submodule` asks here first, and must not import the others.
-        is_submodule = Path(__file__).parent.joinpath(*module.split(".")[1:], f"{name}.py").exists()
-        for place in () if name.startswith("_") or is_submodule else row["now"]:
-            names = vars(importlib.import_module(f"{package}.{place}"))
+    def __getattr__(self, name: str) -> Any:
+        row, (_, top, own) = RENAMED[self.__name__], self.__name__.split(".", 2)
+        # `from package import submodule` asks here first, and must not import the other modules.
+        is_submodule = Path(__file__).parent.joinpath(top, own, f"{name}.py").exists()
+        for place in () if name.startswith("_") or is_submodule else row.get("in", [own]):
+            names = vars(importlib.import_module(f"eke.{top}.{place}"))
             if (new := row.get(name, name)) in names:
                 return names[new]
-        raise AttributeError(f"module {module!r} has no attribute {name!r}")
-
-    return get
+        raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
 
 
-class OldModules:
-    """Python asks this finder last, and so only for modules that no longer exist."""
+class OldModuleFinder:
+    """Makes each module in the table an OldModule, which is empty if its file has moved."""
 
-    def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
-        loader: Any = self
-        return ModuleSpec(name, loader) if name[:4] == "eke." and name in moved_modules() else None
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        """Leaves that to Python."""
-
-    def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = old_names(module.__name__)
+    def find_spec(self, name: str, path: Sequence[str] | None, *_: object) -> ModuleSpec | None:
+        if name not in RENAMED:
+            return None
+        no_code: Any = SimpleNamespace(exec_module=lambda module: None)
+        spec = PathFinder.find_spec(name, path) or ModuleSpec(name, no_code, is_package=True)
+        vars(spec.loader)["create_module"] = lambda spec: OldModule(name)
+        return spec
 
 
 def renamed(**fields: str) -> Callable[[Class], Class]:

@@ -84,7 +84,7 @@ class AttentionCall:
             self.arrays["sinks"] = np.array(sinks, np.float32)
 
         kinds = {"q": "f32", "k": k_type, "v": v_type, "mask": "f16", "out": "f32"}
-        self.problem = library.Problem(
+        self.problem = library.ProblemStruct(
             *(math.prod(outer), heads, kv_heads, tokens, cells, dk, dv),
             *(_view(self.arrays.get(name), kind) for name, kind in kinds.items()),
             *(scale, soft_cap, max_bias),

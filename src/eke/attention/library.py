@@ -30,7 +30,7 @@ class TensorStruct(ctypes.Structure):
     )
 
 
-class Problem(ctypes.Structure):
+class ProblemStruct(ctypes.Structure):
     _fields_ = (
         *(
             (name, ctypes.c_int64)

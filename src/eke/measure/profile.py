@@ -1,9 +1,7 @@
-"""Where a turn's time goes, as eke's library times each node inside llama-server."""
+"""Shows where a turn's time goes. eke's library times each node inside llama-server."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
-from eke import compat
 from eke.engine import Engine, Server, kernel_switch
 from eke.engine.args.command import check_supported
 from eke.engine.client.server import TIME_LIMIT
@@ -94,7 +92,3 @@ def _time(server: Server, phase: str, prompt: list[int], cached: int, steps: int
     total = sum(seconds.values())
     shares = (Share(phase, *label, taken, taken / total) for label, taken in seconds.items())
     return sorted(shares, key=lambda share: -share.seconds)
-
-
-if not TYPE_CHECKING:
-    __getattr__ = compat.old_names(__name__)

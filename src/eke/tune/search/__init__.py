@@ -1,5 +1,1 @@
-"""The Bayesian search. It reaches engines and the clock only through a `Bench`."""
-
-from eke import compat
-
-__getattr__ = compat.old_names(__name__)
+"""Runs the Bayesian search, which reaches engines and the clock only through a `Bench`."""

@@ -1,5 +1,1 @@
-"""The settings that a tuning run may change."""
-
-from eke import compat
-
-__getattr__ = compat.old_names(__name__)
+"""Defines what a tuning run may change."""
