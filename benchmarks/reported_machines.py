@@ -39,7 +39,7 @@ class Reported:
     drifts: Callable = lambda candidate: (
         candidate.settings.cache_k == "q4_0"
     )  # too far, so it may not win
-    dies: Callable = lambda resolved: False
+    dies: Callable = lambda plan: False
     flash_by_default: bool = True
     speculation: tuple[str, ...] = ("ngram-simple",)
     unreported: float = 0.03  # the spread of the effects that each seed draws for other settings
@@ -88,9 +88,9 @@ def _engine(index, devices, speculation):
     return Engine(Path(f"engine-{index}"), str(index), support, tuple(gpus))
 
 
-def _spilled(resolved, slower):
+def _spilled(plan, slower):
     """The speed that is left when the CPU runs some layers this many times slower."""
-    in_ram = len(resolved.usages[-1].layers) / resolved.inputs.all_layers
+    in_ram = len(plan.usages[-1].layers) / plan.inputs.all_layers
     return 1 / (1 + (slower - 1) * in_ram)
 
 
@@ -102,15 +102,13 @@ def _cache(c, factor):
     return factor if c.settings.cache_k else 1
 
 
-def gtx_970(c, s, resolved):
+def gtx_970(c, s, plan):
     decode = 42.5 * _cache(c, 32.3 / 42.5) if s.flash_attn == "on" else 24.3 * _cache(c, 0.9)
-    return 450 * _ubatch(s) * _spilled(resolved, 6), decode * (1, 0.9)[c.weights] * _spilled(
-        resolved, 4
-    )
+    return 450 * _ubatch(s) * _spilled(plan, 6), decode * (1, 0.9)[c.weights] * _spilled(plan, 4)
 
 
-def gtx_1060(c, s, resolved):
-    on_gpu, experts_in_ram = bool(resolved.inputs.rig.gpus), c.placement == "planned"
+def gtx_1060(c, s, plan):
+    on_gpu, experts_in_ram = bool(plan.inputs.rig.gpus), c.placement == "planned"
     decode = 1.2 * (1, 1.4 / 1.2)[c.engine] * (1, 7.6 / 6.9, 8.1 / 6.9)[c.weights]
     decode *= (4.6 / 1.9 if experts_in_ram else 1.3) if on_gpu else 1
     decode *= 1.6 / 1.4 if s.flash_attn == "off" else 1.1 if s.attention == "eke" else 1
@@ -126,46 +124,44 @@ def _mtp(c):
     return 1.35 * _MTP_DEPTHS[c.draft_depth or 2] * cache
 
 
-def _turing(c, s, resolved):
+def _turing(c, s, plan):
     flash = 0.8 if s.flash_attn == "off" else 1
-    prefill = 505 * _ubatch(s) * flash * _spilled(resolved, 10)
-    return prefill, flash * _cache(c, 0.93) * _spilled(resolved, 12) * _mtp(c)
+    prefill = 505 * _ubatch(s) * flash * _spilled(plan, 10)
+    return prefill, flash * _cache(c, 0.93) * _spilled(plan, 12) * _mtp(c)
 
 
-def one_2080_ti(c, s, resolved):
-    prefill, decode = _turing(c, s, resolved)
+def one_2080_ti(c, s, plan):
+    prefill, decode = _turing(c, s, plan)
     return prefill, 41.6 / 1.35 * decode * (1, 0.96)[c.weights]
 
 
-def two_2080_ti(c, s, resolved):
-    prefill, decode = _turing(c, s, resolved)
+def two_2080_ti(c, s, plan):
+    prefill, decode = _turing(c, s, plan)
     split = {"row": 0.8, "tensor": 59.6 / 37.1 / 1.35}.get(s.split_mode, 1)
     return prefill, 37.1 * decode * split
 
 
-def three_2080_ti(c, s, resolved):
-    prefill, decode = _turing(c, s, resolved)
+def three_2080_ti(c, s, plan):
+    prefill, decode = _turing(c, s, plan)
     drafts = 77.6 / 23.1 * {16: 0.8, 96: 1}.get(c.draft_depth, 1) if c.speculation else 1
     return prefill, 23.1 * decode * drafts * {"row": 0.7, "tensor": 0.9}.get(s.split_mode, 1)
 
 
-def hexagon(c, s, resolved):
+def hexagon(c, s, plan):
     prefill = 6977 if s.hexagon_head_split is False else 11026
     flash = 0.6 if s.flash_attn == "off" else 1
-    return prefill / 1.06 * _ubatch(s) * flash * _spilled(resolved, 20), 60 * flash * _spilled(
-        resolved, 2
-    )
+    return prefill / 1.06 * _ubatch(s) * flash * _spilled(plan, 20), 60 * flash * _spilled(plan, 2)
 
 
-def rtx_4080(c, s, resolved):
+def rtx_4080(c, s, plan):
     prefill, decode = ((3300, 72), (3300 * 2.03, 72 * 1.19))[c.engine]
     flash = 0.75 if s.flash_attn == "off" else 1
-    decode *= flash * _cache(c, 0.95) * _spilled(resolved, 12)
-    return prefill * _ubatch(s) * flash * _spilled(resolved, 30), decode
+    decode *= flash * _cache(c, 0.95) * _spilled(plan, 12)
+    return prefill * _ubatch(s) * flash * _spilled(plan, 30), decode
 
 
-def _nearly_full(resolved):
-    return any(usage.free < GIB // 4 for usage in resolved.usages[:-1])
+def _nearly_full(plan):
+    return any(usage.free < GIB // 4 for usage in plan.usages[:-1])
 
 
 _TI, _MTP = "CUDA:2080 Ti:22G", ("ngram-simple", "draft-mtp")

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from eke.engine.binary.probe import free_port
-from eke.engine.logs import server_log as logs
+from eke.engine.logs import kernel_log
 from eke.engine.process.child import Process
 from eke.model.probes import write_probe
 from eke.store import History
@@ -39,7 +39,7 @@ def test_tunes_the_sample_and_stores_everything(eke, engine, sample, machine):
     with History() as history:
         trials, profile = history.trials(found["run"]), history.profile(sample, machine)
     on_kernel = next(t for t in trials if t.settings.attention == "eke")
-    report = logs.kernel_report(Path(on_kernel.log).read_text(errors="replace"))
+    report = kernel_log.kernel_report(Path(on_kernel.log).read_text(errors="replace"))
     assert {path[0] for path in report.ran} >= {"prefill", "decode"}
     assert len(trials) == found["trials"]
     assert all(t.state.ram_bytes > sample.weights_bytes for t in trials if t.measurement)
@@ -48,7 +48,7 @@ def test_tunes_the_sample_and_stores_everything(eke, engine, sample, machine):
     ours = "eke" in (profile.settings.attention, profile.settings.kernels)
     assert ("GGML_BACKEND_PATH" in found["env"]) == ours
     on_ops = next(t for t in trials if t.settings.kernels == "eke")
-    assert logs.kernel_report(Path(on_ops.log).read_text(errors="replace")).ops
+    assert kernel_log.kernel_report(Path(on_ops.log).read_text(errors="replace")).ops
 
 
 def test_the_printed_command_serves_on_the_kernel(eke, engine, twin):
@@ -71,7 +71,7 @@ def test_the_printed_command_serves_on_the_kernel(eke, engine, twin):
                 assert not shell.ended(), shell.log()
             time.sleep(0.1)
         assert reply.json()["tokens_predicted"] == 4
-        report = logs.kernel_report(shell.log())
+        report = kernel_log.kernel_report(shell.log())
         assert report.ran
         assert {op for op, *_ in report.ops} >= {"matmul", "convolution"}
 

@@ -50,7 +50,7 @@ ALIASES = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         ("", "holds 0 cases"),
         ("prompt: a", "checks nothing"),
         ("prompt: a\nexpects: b", "case 1: expects"),
-        ("prompt: a\nexpect: '('", "no regular expression"),
+        ("prompt: a\nexpect: '('", "not a regular expression"),
         ("prompt: a\nexpect:", "an empty pattern"),
         ("prompt: a\ntool_calls: x", "not among its tools"),
         ('{"prompt": "a",\n]', "line 2, is not JSON"),

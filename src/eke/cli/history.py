@@ -1,4 +1,6 @@
+from dataclasses import asdict
 from datetime import datetime
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -10,6 +12,8 @@ from eke.settings import check_range
 if TYPE_CHECKING:
     from eke.hardware import Machine
     from eke.store import Run
+
+_HEADINGS = ["run", "started", "kind", "model", "depth", "prefill t/s", "decode t/s", "gain", ""]
 
 
 def history(
@@ -33,18 +37,7 @@ def history(
     elif not runs:
         print("No runs yet. eke tune and eke sweep keep theirs here.")
     else:
-        headings = [
-            "run",
-            "started",
-            "kind",
-            "model",
-            "depth",
-            "prefill t/s",
-            "decode t/s",
-            "gain",
-            "",
-        ]
-        print(aligned([headings, *map(_row, runs)], left=[1, 2, 3, 8]))
+        print(aligned([_HEADINGS, *map(_row, runs)], left=[1, 2, 3, 8]))
 
 
 def _plain(run: "Run", machine: "Machine") -> dict[str, Any]:
@@ -52,15 +45,12 @@ def _plain(run: "Run", machine: "Machine") -> dict[str, Any]:
 
     result = run.result or {}
     last = result.get("best") or result.get("rows", [{}])[-1]
+    ending = "interrupted" if result.get("interrupted") else "done"
     return {
         "run": run.id,
         "kind": run.kind,
         "started": run.started,
-        "status": "unfinished"
-        if not result
-        else "interrupted"
-        if result.get("interrupted")
-        else "done",
+        "status": ending if result else "unfinished",
         "model": str(run.model_path),
         "engine": run.stamp["engine_path"],
         "depth": run.workload.depth,
@@ -74,8 +64,6 @@ def _plain(run: "Run", machine: "Machine") -> dict[str, Any]:
 
 
 def _row(run: dict[str, Any]) -> list[str]:
-    from pathlib import Path
-
     state = "profile" if run["profile"] else "" if run["status"] == "done" else run["status"]
     if run["stale"]:
         state = f"stale profile: the {' and '.join(run['stale'])} changed"
@@ -92,8 +80,6 @@ def _row(run: dict[str, Any]) -> list[str]:
 
 
 def _show(number: int, as_json: bool) -> None:
-    from dataclasses import asdict
-
     from eke.cli.sweep import print_rows
     from eke.cli.tune import print_result
     from eke.store import History

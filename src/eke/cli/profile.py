@@ -22,7 +22,7 @@ def profile(
 ) -> None:
     """Show where a turn's time goes, by op and type, and whose kernel ran.
 
-    With --kernels stock it shows llama.cpp's own. Words after -- go to the engine.
+    With --kernels stock it shows llama.cpp's own. Arguments after -- go to the engine.
     """
     from eke.engine import open_engine
     from eke.measure import Workload

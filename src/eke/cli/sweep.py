@@ -46,8 +46,8 @@ def sweep(
 ) -> None:
     """Measure prefill and decode speed against cache depth, through llama-server.
 
-    There is a row for each ubatch (PP) up to the context, 4096 by default. Words after -- go to
-    the engine.
+    There is a row for each ubatch (PP) up to the context, 4096 by default. Arguments after --
+    go to the engine.
     """
     from eke.engine import open_engine, server_command
     from eke.hardware import detect_machine

@@ -108,8 +108,8 @@ def tune(
 ) -> None:
     """Find the settings with the shortest wait, and print the llama-server command.
 
-    Settings that you give stay fixed. Words after -- go to the engine. Ctrl-C prints the best so
-    far.
+    Settings that you give stay fixed. Arguments after -- go to the engine. Ctrl-C prints the
+    best so far.
     """
     from eke.engine import open_engine
     from eke.engine.binary.install import variants_of
@@ -204,11 +204,8 @@ def print_result(result: Mapping[str, Any]) -> None:
     if len(rows := summary.memory(result["best"])) > 1:
         print(aligned(rows, left=[0]), end="\n\n")
     if result.get("checks") and not any(f["id"] == "no-winner" for f in result["findings"]):
-        print(
-            "It passes your checks."
-            if not result["interrupted"]
-            else "Its cache type and weights pass your checks."
-        )
+        subject = "Its cache type and weights pass" if result["interrupted"] else "It passes"
+        print(f"{subject} your checks.")
     for finding in result["findings"]:
         print("{severity}: {evidence} {advice}".format_map(finding).strip())
     saved = "Saved as this model's profile. " if result.get("saved", True) else ""

@@ -1,4 +1,4 @@
-"""Timed requests to llama-server, and the statistics over them."""
+"""Times requests to llama-server, and computes statistics over them."""
 
 from eke.measure.values import WORKLOADS, Measurement, Trial, Workload
 

@@ -1,4 +1,4 @@
-"""Whether a server still answers as it should, by token probabilities and the user's checks."""
+"""Checks a server's answers, by their token probabilities and by the user's own checks."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from eke.measure.cases import Case, ExpectedCall
 
 POSITIONS = 64
 _TOP = 20  # tokens of the reference that are compared one by one; the rest count as one
-_ASKED = 100
+_OPTIONS: dict[str, Any] = {"n_probs": 100, "temperature": 0, "cache_prompt": True}
 _FLOOR = 1e-9
 
 Probabilities = list[dict[int, float]]  # of the likeliest tokens, at each position
@@ -33,13 +33,11 @@ class Drift:
 def probabilities(
     server: Server, opening: Sequence[int], text: Sequence[int], limit: Limit
 ) -> Probabilities:
-    """After each token of `text`. They are fed one by one, as in decoding."""
+    """Reads them after each token of `text`, which is fed one token at a time as in decoding."""
     found = []
     for end in range(1, len(text) + 1):
         prompt = [*opening, *text[:end]]
-        reply = server.complete(
-            prompt, 1, limit(), n_probs=_ASKED, temperature=0, cache_prompt=True
-        )
+        reply = server.complete(prompt, 1, limit(), **_OPTIONS)
         # The server holds back a token that is only part of a character.
         entries = reply.document.get("completion_probabilities") or [{"top_logprobs": []}]
         top = entries[0]["top_logprobs"]
@@ -80,12 +78,9 @@ def first_failure(server: Server, cases: Sequence[Case], limit: Limit) -> str | 
 
 
 def _converse(server: Server, case: Case, limit: Limit) -> tuple[str, list[ExpectedCall]]:
-    """All that the model says, and the expected calls that it has not made when it stops."""
-    request: dict[str, Any] = case.request() | {
-        "temperature": 0,
-        "seed": 1,
-        "max_tokens": case.max_tokens,
-    }
+    """Returns all that the model says, and the expected calls that it has not made."""
+    request = case.request()
+    request.update(temperature=0, seed=1, max_tokens=case.max_tokens)
     said, awaited = [], list(case.tool_calls)
     for _ in range(len(awaited) + 3):
         message = server.post("/v1/chat/completions", request, limit())["choices"][0]["message"]
@@ -93,7 +88,7 @@ def _converse(server: Server, case: Case, limit: Limit) -> tuple[str, list[Expec
         calls = message.get("tool_calls") or []
         request["messages"] = [*request["messages"], message]
         for call in calls:
-            result = awaited.pop(0).result if awaited and _is(call, awaited[0]) else "ok"
+            result = awaited.pop(0).result if awaited and _matches(call, awaited[0]) else "ok"
             text = result if isinstance(result, str) else json.dumps(result)
             answer = {"role": "tool", "tool_call_id": call.get("id", ""), "content": text}
             request["messages"].append(answer)
@@ -102,7 +97,7 @@ def _converse(server: Server, case: Case, limit: Limit) -> tuple[str, list[Expec
     return "\n".join(said), awaited
 
 
-def _is(call: dict[str, Any], expected: ExpectedCall) -> bool:
+def _matches(call: dict[str, Any], expected: ExpectedCall) -> bool:
     try:
         given = json.loads(call["function"]["arguments"] or "{}")
         alike = all(given[key] == value for key, value in expected.arguments.items())

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,6 +24,9 @@ class ExpectedCall(_Strict):
     name: str
     arguments: dict[str, Any] = {}  # the call may have others too
     result: Any = "ok"  # what the tool is said to answer
+
+    def __repr_name__(self) -> str:
+        return "Call"  # the released name, which is part of a hash in the history
 
 
 class Case(_Strict):
@@ -49,7 +53,7 @@ class Case(_Strict):
             try:
                 re.compile(pattern)
             except (re.error, OverflowError) as error:
-                raise ValueError(f"{pattern!r} is no regular expression ({error})") from error
+                raise ValueError(f"{pattern!r} is not a regular expression ({error})") from error
         return patterns
 
     @field_validator("tool_calls", mode="before")
@@ -86,7 +90,7 @@ def _tool_name(tool: dict[str, Any]) -> str:
 
 
 def read_prompts(path: Path | str) -> tuple[Case, ...]:
-    """A file of cases, or any other text file as one prompt."""
+    """Reads a file of cases, or any other text file as one prompt."""
     text = read_text(path)
     structured = Path(path).suffix.lower() in _STRUCTURED
     return _cases(path, _entries(path, text) if structured else [text])
@@ -120,31 +124,28 @@ _LITERAL = re.compile(r"true|false|null|-?(0|[1-9]\d{0,17})(\.\d*[1-9])?")
 
 
 def _entries(path: Path | str, text: str) -> list[Any]:
-    """JSON, JSON lines or YAML."""
+    """Parses JSON, JSON lines or YAML."""
     try:
         if text.lstrip()[:1] in ("[", "{") and Path(path).suffix.lower() not in (".yaml", ".yml"):
             documents = list(_json_values(text))
         else:
             documents = [found for found in yaml.load_all(text, _Loader) if found]
     except json.JSONDecodeError as error:
-        raise BadInput(
-            f"{path}, line {error.lineno}, is not JSON ({error.msg}). Mend it."
-        ) from error
+        place = f"{path}, line {error.lineno},"
+        raise BadInput(f"{place} is not JSON ({error.msg}). Fix it.") from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
-        place, problem = f", line {mark.line + 1}," if mark else "", getattr(error, "problem", None)
-        raise BadInput(
-            f"{path}{place} is not YAML or JSON ({problem or first_line(error)}). Mend it."
-        ) from error
+        place = f"{path}, line {mark.line + 1}," if mark else str(path)
+        problem = getattr(error, "problem", None) or first_line(error)
+        raise BadInput(f"{place} is not YAML or JSON ({problem}). Fix it.") from error
     return [entry for d in documents for entry in (d if isinstance(d, list) else [d])]
 
 
-def _json_values(text: str) -> list[Any]:
-    values, decoder, start = [], json.JSONDecoder(), 0
+def _json_values(text: str) -> Iterator[Any]:
+    decoder, start = json.JSONDecoder(), 0
     while found := re.compile(r"\S").search(text, start):
         value, start = decoder.raw_decode(text, found.start())
-        values.append(value)
-    return values
+        yield value
 
 
 def _cases(path: Path | str, entries: list[Any]) -> tuple[Case, ...]:
@@ -152,16 +153,13 @@ def _cases(path: Path | str, entries: list[Any]) -> tuple[Case, ...]:
         raise BadInput(f"{path} holds {len(entries)} cases. Give 1 to {MAX_CASES}.")
     cases = []
     for number, entry in enumerate(entries, 1):
+        fields = {"prompt": entry} if isinstance(entry, str) else entry
         try:
-            cases.append(
-                Case.model_validate({"prompt": entry} if isinstance(entry, str) else entry)
-            )
+            cases.append(Case.model_validate(fields))
         except ValidationError as error:
             problem = error.errors()[0]
             where = "".join(f"{part}: " for part in problem["loc"])
             said = problem["msg"].removeprefix("Value error, ")
-            raise BadInput(
-                f"{path}, case {number}: {where}{said}. "
-                f"A case takes {', '.join(Case.model_fields)}."
-            ) from error
+            advice = f"A case takes {', '.join(Case.model_fields)}."
+            raise BadInput(f"{path}, case {number}: {where}{said}. {advice}") from error
     return tuple(cases)

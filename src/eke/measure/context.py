@@ -1,4 +1,4 @@
-"""How large a context to start a measured server with."""
+"""Sizes the context of a server that is to be measured."""
 
 from eke.measure.values import MAX_TOKENS
 from eke.model import Model
@@ -6,10 +6,10 @@ from eke.settings import Settings
 
 
 def context_limit(model: Model) -> int:
-    """The most that llama-server gives one slot."""
+    """Returns the most tokens that llama-server gives one slot."""
     return model.trained_context or MAX_TOKENS
 
 
 def context_for(model: Model, settings: Settings, cells: int, multiple: int) -> int:
-    """The context that gives each slot `cells`, rounded up as far as the model allows."""
+    """Returns the context that gives each slot `cells`, rounded up as far as the model allows."""
     return min(-(-cells // multiple) * multiple, context_limit(model)) * settings.streams

@@ -1,4 +1,4 @@
-"""Real text that never repeats itself, from Python's own documentation and library.
+"""Supplies real text that never repeats itself, from Python's own documentation and library.
 
 Made-up sentences would flatter speculation, and every Python brings these along.
 """
@@ -17,7 +17,7 @@ _MAX_CHARACTERS = 4 << 20
 
 @functools.cache
 def prose() -> tuple[str, ...]:
-    """Paragraphs of the language reference, without its grammars, tables and examples."""
+    """Returns paragraphs of the language reference, without its grammars, tables and examples."""
     with contextlib.suppress(ImportError):
         from pydoc_data.topics import topics
 
@@ -29,7 +29,7 @@ def prose() -> tuple[str, ...]:
 
 @functools.cache
 def code() -> tuple[str, ...]:
-    """Blocks of source, from the standard library or else from eke."""
+    """Returns blocks of source, from the standard library or else from eke."""
     return _distinct(_blocks(Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]))
 
 

@@ -1,7 +1,7 @@
-"""The requests that measurements are made of, each with its token counts checked."""
+"""Sends the requests that measurements are made of, and checks their token counts."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from eke.engine.client.server import Completion, Server
@@ -23,17 +23,20 @@ class CountMismatch(EngineError):
     """The engine did other work than was asked, so its time would be a false figure."""
 
 
-def filler(server: Server, count: int) -> list[int]:
-    """`count` tokens of text. A longer filler starts with the same text."""
-    draw, parts = random.Random(0), [part.split("|") for part in _PARTS]
+def gather_tokens(server: Server, count: int, more_text: Callable[[int], str]) -> list[int]:
+    """Tokenizes text until it has `count` tokens. `more_text` is told how many are missing."""
     tokens: list[int] = []
     while len(tokens) < count:
-        words = (draw.choice(choices) for _ in range(100) for choices in parts)
-        more = server.tokenize(" " + " ".join(words))
-        if not more:
+        if not (more := server.tokenize(more_text(count - len(tokens)))):
             raise EngineError("This model's tokenizer gives no tokens. Use a text model.")
         tokens += more
     return tokens[:count]
+
+
+def filler(server: Server, count: int) -> list[int]:
+    """Returns `count` tokens of made-up text. A longer filler starts with the same text."""
+    draw, parts = random.Random(0), [part.split("|") for part in _PARTS] * 100
+    return gather_tokens(server, count, lambda _: "".join(f" {draw.choice(p)}" for p in parts))
 
 
 def extend(
@@ -50,11 +53,8 @@ def extend(
     reused = len(prompt) - reply.prompted if reply.cached is None else reply.cached
     if server.least_reuse(cached) <= reused < cached:
         cached = reused
-    wanted, got = (
-        (cached, len(prompt) - cached, steps + 1),
-        (reused, reply.prompted, reply.generated),
-    )
-    if got != wanted:
+    wanted = cached, len(prompt) - cached, steps + 1
+    if (got := (reused, reply.prompted, reply.generated)) != wanted:
         raise CountMismatch(
             f"llama.cpp reused, computed and generated {got} tokens where {wanted} were asked "
             f"for, so eke will not use the time. Its log is {server.process.log_path}"

@@ -1,13 +1,15 @@
-"""The tokens of a workload: one opening for the cache, and new turns to follow it."""
+"""Makes a workload's tokens: an opening that stays in the cache, and the turns that follow it."""
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
+from eke.engine.client.prompts import common_prefix
 from eke.engine.client.server import Refused, Server
-from eke.errors import BadInput, EngineError
+from eke.errors import BadInput
 from eke.measure import corpus
 from eke.measure.cases import Case
+from eke.measure.requests import gather_tokens
 from eke.measure.values import Workload
 
 _MARK = "EKEMARKEKE"
@@ -36,30 +38,15 @@ _REQUESTS = {
 }
 
 
-class Script(Protocol):
-    workload: Workload
-    opening: list[int]
-
-    def turns(self, server: Server, number: int) -> list[list[int]]:
-        """What follows the opening in each request of this round."""
-
-    def repeats(self, number: int, earlier: Sequence[int]) -> bool:
-        """Whether a server that has had the `earlier` rounds would know this one's text."""
-
-
 def text_tokens(server: Server, kind: str, count: int, start: float = 0) -> list[int]:
-    """`count` tokens of the kind's text, from the share `start` of the way through it."""
+    """Returns `count` tokens of this kind's text, from the fraction `start` of the way in."""
     blocks = corpus.code() if kind in ("agent", "edit") else corpus.prose()
-    first = int(start * len(blocks))
-    source = itertools.chain(blocks[first:], _more_text())
-    tokens: list[int] = []
-    while len(tokens) < count:
-        wanted = min(1 + (count - len(tokens)) // 50, 500)
-        more = server.tokenize("\n\n".join(itertools.islice(source, wanted)) + "\n\n")
-        if not more:
-            raise EngineError("This model's tokenizer gives no tokens. Use a text model.")
-        tokens += more
-    return tokens[:count]
+    source = itertools.chain(blocks[int(start * len(blocks)) :], _more_text())
+
+    def passage(missing: int) -> str:
+        return "\n\n".join(itertools.islice(source, min(1 + missing // 50, 500))) + "\n\n"
+
+    return gather_tokens(server, count, passage)
 
 
 def _more_text() -> Iterator[str]:
@@ -70,14 +57,14 @@ def _templated(server: Server, request: dict[str, Any]) -> str:
     return str(server.post("/apply-template", request)["prompt"])
 
 
-def _common(prompts: Sequence[Sequence[int]]) -> int:
-    """How many tokens they all begin with."""
-    columns = zip(*prompts, strict=False)
-    return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))
+def _shared_start(wholes: Sequence[list[int]], *others: list[int]) -> int:
+    """Counts the tokens that they all begin with, leaving each of `wholes` at least one more."""
+    shared = min(common_prefix(wholes[0], prompt) for prompt in (*wholes, *others))
+    return min(shared, min(map(len, wholes)) - 1)
 
 
-class BuiltIn:
-    """A long message of real text. Each round ends it with another passage and another request."""
+class BuiltInText:
+    """Sends one long message of real text. Each round ends it with a new passage and request."""
 
     def __init__(self, server: Server, workload: Workload) -> None:
         self.workload = workload
@@ -87,12 +74,12 @@ class BuiltIn:
             framed = _MARK
         head, _, self._tail = framed.partition(_MARK)
         start = server.tokenize(head, first=True)
-        self.opening = (start + text_tokens(server, workload.kind, workload.depth))[
-            : workload.depth
-        ]
+        text = text_tokens(server, workload.kind, workload.depth)
+        self.opening = (start + text)[: workload.depth]
         self._rest_of_start = start[workload.depth :]
 
     def turns(self, server: Server, number: int) -> list[list[int]]:
+        """Returns what follows the opening in each request of this round."""
         kind, size = self.workload.kind, self.workload.prompt
         requests = _REQUESTS.get(kind, _REQUESTS["chat"])
         end = server.tokenize(f"\n\n{requests[number % len(requests)]}{self._tail}")
@@ -102,11 +89,12 @@ class BuiltIn:
         return [(self._rest_of_start + text_tokens(server, kind, room, start) + end)[-size:]]
 
     def repeats(self, number: int, earlier: Sequence[int]) -> bool:
+        """Tells whether a server that has had the `earlier` rounds would know this one's text."""
         return number in earlier
 
 
-class Own:
-    """The user's prompts, all of them in every round. What they share is the opening.
+class UserPrompts:
+    """Sends all of the user's prompts in every round. What they share is the opening.
 
     Text goes in front of the first message until the opening is `depth` long.
     """
@@ -114,11 +102,14 @@ class Own:
     def __init__(self, server: Server, cases: Sequence[Case], asked: Workload) -> None:
         try:
             wholes = [self._tokens(server, case, "", []) for case in cases]
-            shared = self._shared(server, cases, wholes)
+            # The opening ends before the text of a last message, even if there is only one.
+            *before, last = (request := cases[0].request())["messages"]
+            other = request | {"messages": [*before, last | {"content": _MARK}]}
+            shared = _shared_start(wholes, server.tokenize(_templated(server, other), first=True))
             if asked.depth > shared:
                 padding = text_tokens(server, "chat", asked.depth - shared)
                 wholes = [self._tokens(server, case, _MARK, padding) for case in cases]
-                shared = min(asked.depth, _common(wholes), min(map(len, wholes)) - 1)
+                shared = min(asked.depth, _shared_start(wholes))
         except Refused as error:
             raise BadInput(f"The chat template refuses your prompts: {error}") from error
         self.opening = wholes[0][:shared]
@@ -136,14 +127,6 @@ class Own:
             request |= {"messages": [marked, *others]}
         head, _, rest = _templated(server, request).partition(_MARK)
         return server.tokenize(head, first=True) + padding + server.tokenize(rest)
-
-    def _shared(self, server: Server, cases: Sequence[Case], wholes: list[list[int]]) -> int:
-        """The tokens that they all begin with, up to where a last message's own words start."""
-        request = cases[0].request()
-        *before, last = request["messages"]
-        other = request | {"messages": [*before, last | {"content": _MARK}]}
-        unlike = server.tokenize(_templated(server, other), first=True)
-        return min(_common([*wholes, unlike]), min(map(len, wholes)) - 1)
 
     def turns(self, server: Server, number: int) -> list[list[int]]:
         return self._turns

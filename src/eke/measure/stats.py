@@ -1,4 +1,4 @@
-"""Means and intervals, on a log scale: a machine's noise multiplies times, it does not add."""
+"""Computes means and intervals on a log scale, since a machine's noise multiplies times."""
 
 import math
 import statistics
@@ -21,7 +21,7 @@ class Estimate:
 
 
 def estimate(samples: Iterable[float], known: tuple[float, int] = (0, 0)) -> Estimate:
-    """`known` is such logarithms' standard deviation from elsewhere, and its degrees of freedom.
+    """`known` is an earlier standard deviation of the logarithms, and its degrees of freedom.
 
     It is pooled with the samples' own, which gives two or three of them a useful interval.
     """

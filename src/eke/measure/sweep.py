@@ -1,4 +1,4 @@
-"""Prefill and decode speed against cache depth."""
+"""Measures prefill and decode speed against cache depth."""
 
 from dataclasses import dataclass, replace
 
@@ -75,7 +75,7 @@ def sweep(
         slot_files.snapshot_folder() as folder,
         Server(engine, model, settings, snapshots=folder, limit=limit) as server,
     ):
-        climber = _Climber(server, steps[-1].depth + steps[-1].prompt, limit)
+        timer = _RowTimer(server, steps[-1].depth + steps[-1].prompt, limit)
         report = server.kernel_report()
         if settings.attention == "eke" and not report.ran:
             findings.append(using_stock(report.why_idle, settings))
@@ -89,16 +89,16 @@ def sweep(
             repeat, row = divmod(number, len(steps))
             place = f"Pass {repeat + 1} of {repeats}, depth {steps[row].depth}"
             progress.doing(place, number / (repeats * len(steps)))
-            taken = climber.measure(steps[row])
-            samples[row].append(taken)
-            progress.note(f"{place}: prefill {taken.speed_pp:.1f}, decode {taken.speed_tg:.1f} t/s")
+            turn = timer.measure(steps[row])
+            samples[row].append(turn)
+            progress.note(f"{place}: prefill {turn.speed_pp:.1f}, decode {turn.speed_tg:.1f} t/s")
     return Sweep(settings, tuple(Row(tuple(row)) for row in samples), tuple(findings))
 
 
 def _lay_out(
     model: Model, settings: Settings, generate: int | None
 ) -> tuple[Settings, list[Workload], list[Finding]]:
-    """The rows, and settings whose context is a little larger so that the last one fits."""
+    """Returns the rows, and settings whose context is a little larger so that the last one fits."""
     ubatch = settings.ubatch or min(DEFAULT_UBATCH, settings.batch or DEFAULT_UBATCH)
     if settings.batch and settings.batch < ubatch:
         raise BadInput(f"-b {settings.batch} is smaller than -ub {ubatch}. Raise -b or lower -ub.")
@@ -123,7 +123,7 @@ def _lay_out(
     return replace(settings, context=served, ubatch=ubatch, batch=batch), steps, findings
 
 
-class _Climber:
+class _RowTimer:
     """Fills the cache a step at a time, and takes each row's decoded tokens out of it again.
 
     The server's own rollback is free but exact only for plain attention. When a reply's counts

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -15,7 +16,7 @@ from eke.hardware.telemetry import Watch
 from eke.measure import answers
 from eke.measure.replies import Work, work_of
 from eke.measure.requests import WARM_UP_TOKENS, extend
-from eke.measure.script import BuiltIn, Script, text_tokens
+from eke.measure.script import BuiltInText, UserPrompts, text_tokens
 from eke.measure.values import Measurement, Trial, Workload
 from eke.model import Model
 from eke.settings import DEFAULT_UBATCH, Settings
@@ -29,6 +30,7 @@ class OutOfTime(EngineTimeout):
     """The rest of a prefill would take much longer than the time that is left."""
 
 
+@dataclass
 class TurnTimer:
     """Prefills the depth once for each cache layout, and restores that snapshot for every trial.
 
@@ -37,18 +39,15 @@ class TurnTimer:
     between trials; the models must share a vocabulary.
     """
 
-    def __init__(
-        self,
-        engine: Engine,
-        model: Model,
-        workload: Workload,
-        folder: Path,
-        deadline: float,
-        script: Script | None = None,
-    ) -> None:
-        self.engine, self.model, self.workload = engine, model, workload
-        self.folder, self.deadline, self.script = folder, deadline, script
-        self._store = SnapshotStore(folder)
+    engine: Engine
+    model: Model
+    workload: Workload
+    folder: Path
+    deadline: float
+    script: BuiltInText | UserPrompts | None = None
+
+    def __post_init__(self) -> None:
+        self._store = SnapshotStore(self.folder)
         self._server: Server | None = None
         self._rounds: list[int] = []  # that the running server has had
         self._count = 0
@@ -63,22 +62,24 @@ class TurnTimer:
         return min(patience or TIME_LIMIT, self.remaining())
 
     def serve(self, settings: Settings) -> Server:
-        """A warm server with these settings: the running one, if it has them."""
+        """Returns a warm server with these settings: the running one, if it has them."""
         old = self._server
         if old and (old.engine, old.model, old.settings) == (self.engine, self.model, settings):
             return old
         self.close()
         # A load looks hung at five times the longest so far, or at the slowest of disks.
-        started, seen = time.monotonic(), self._loads.get(self._pairing)
+        pairing = self.engine.identity, self.model.identity
+        started, seen = time.monotonic(), self._loads.get(pairing)
         hung = 5 * seen + 30 if seen else 300 + self.model.weights_bytes / _SLOWEST_DISK
         self._server = server = Server(
             self.engine, self.model, settings, snapshots=self.folder, limit=self.limit(hung)
         )
-        self.script = self.script or BuiltIn(server, self.workload)
+        self.script = self.script or BuiltInText(server, self.workload)
         steps = 4 * _SHORT_REPLY if settings.moe_cache_mib else 2  # that cache starts empty
         room = (settings.context or 1 << 20) // settings.streams - WARM_UP_TOKENS - 2
-        extend(server, self._other_text(WARM_UP_TOKENS), 0, min(steps, room), self.limit(hung))
-        self._loads[self._pairing] = max(seen or 0, time.monotonic() - started)
+        text = text_tokens(server, self.workload.kind, WARM_UP_TOKENS, start=0.97)
+        extend(server, text, 0, min(steps, room), self.limit(hung))
+        self._loads[pairing] = max(seen or 0, time.monotonic() - started)
         report = server.kernel_report()
         idle_ops = settings.kernels == "eke" and not report.ops
         if idle_ops or (settings.attention == "eke" and not report.ran):
@@ -92,7 +93,7 @@ class TurnTimer:
         number: int | None = None,
         empty: bool = False,
     ) -> Trial:
-        """One turn, given up as too slow after `patience` seconds. Failures are results.
+        """Times one turn, and stops it as too slow after `patience` seconds. A failure is returned.
 
         `number` picks the turn's text, so that rivals can get the same; by default it is new. With
         `empty`, or a workload that has cold turns, an empty cache is timed as well.
@@ -107,16 +108,16 @@ class TurnTimer:
             timed = patience is not None
             self._rounds.append(number)
             with Watch(server.process.pid) as watch:
-                taken = self._measure(server, number, patience, empty or self.workload.cold > 0)
+                turn = self._measure(server, number, patience, empty or self.workload.cold > 0)
         except EkeError as error:
-            if isinstance(error, BadInput) and not self._loads:  # the user's own words
+            if isinstance(error, BadInput) and not self._loads:  # the user's arguments are wrong
                 raise
             return self._failure(settings, error, patience if timed else None)
         log = str(server.process.log_path)
-        return Trial(settings, "ok", taken, log=log, fill=tuple(self._fill), state=watch.state)
+        return Trial(settings, "ok", turn, log=log, fill=tuple(self._fill), state=watch.state)
 
     def probabilities(self, settings: Settings) -> answers.Probabilities:
-        """Over real text that follows the cached depth."""
+        """Reads token probabilities over real text that follows the cached depth."""
         server = self.serve(settings)
         self._reach_depth(server, None)
         room = (settings.context or 1 << 20) // settings.streams - len(self._opening) - 2
@@ -134,17 +135,9 @@ class TurnTimer:
             server.close(grace=min(5, max(0, self.remaining())))
 
     @property
-    def _pairing(self) -> tuple[str, str]:
-        return self.engine.identity, self.model.identity
-
-    @property
     def _opening(self) -> list[int]:
         assert self.script
         return self.script.opening
-
-    def _other_text(self, count: int) -> list[int]:
-        assert self._server
-        return text_tokens(self._server, self.workload.kind, count, start=0.97)
 
     def _failure(self, settings: Settings, error: EkeError, patience: float | None) -> Trial:
         log = str(self._server.process.log_path) if self._server else None
@@ -202,7 +195,7 @@ class TurnTimer:
             forced = True
 
     def _reach_depth(self, server: Server, patience: float | None) -> None:
-        """By a snapshot, else by the server's rollback, else by prefilling."""
+        """Fills the cache by a snapshot, else by the server's rollback, else by prefilling."""
         opening, store = self._opening, self._store
         if not opening or store.restore(server, opening, self.limit()):
             return
@@ -210,7 +203,7 @@ class TurnTimer:
             self._prefill(server, patience)
             self._at_depth = True
             if store.save(server, opening, self.limit()):
-                # So that this trial starts just as the later ones do.
+                # Restoring it makes this trial start just as the later ones do.
                 if not store.restore(server, opening, self.limit()):
                     self._prefill(server, patience)
                 return

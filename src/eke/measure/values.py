@@ -1,4 +1,4 @@
-"""What is measured, and what comes of it."""
+"""Defines a workload, its measurement and a trial."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,7 +11,7 @@ MAX_TOKENS = 1 << 24
 
 @dataclass(frozen=True)
 class Workload:
-    """One turn: `prompt` new tokens after `depth` cached ones, then `generate` decode steps."""
+    """A turn is `prompt` new tokens after `depth` cached ones, then `generate` decode steps."""
 
     depth: int = 4096
     prompt: int = 512
@@ -27,7 +27,7 @@ class Workload:
 
     @property
     def cells(self) -> int:
-        """The context that it needs. llama-server stops two tokens short of a full one."""
+        """Returns the context that it needs. llama-server stops two tokens short of a full one."""
         return self.depth + self.prompt + self.generate + 2
 
 
@@ -41,7 +41,7 @@ WORKLOADS = {
 
 @dataclass(frozen=True)
 class Measurement:
-    """Times in seconds as llama-server reports them, for token counts that eke has checked."""
+    """Holds the seconds that llama-server reports, for token counts that eke has checked."""
 
     workload: Workload
     t_pp: float
@@ -65,7 +65,7 @@ class Measurement:
 
     @property
     def cold_seconds(self) -> float | None:
-        """An estimate of the first token's time with no cache: a token's cost grows linearly."""
+        """Estimates the first token's time with no cache, if a token's cost grows linearly."""
         if not self.workload.depth:
             return self.t_pp
         if self.empty_pp is None:
@@ -74,7 +74,7 @@ class Measurement:
 
     @property
     def wait_seconds(self) -> float:
-        """The score: how long a person waits for a whole reply, over warm and cold turns."""
+        """This is the score: the mean wait for a whole reply, over warm and cold turns."""
         missed = (self.cold_seconds or self.t_pp) - self.t_pp
         return self.turn_seconds + self.workload.cold * missed
 
@@ -85,7 +85,7 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Trial:
-    """One attempt at a turn. Only the status "ok" has a measurement."""
+    """A trial is one attempt at a turn. Only the status "ok" has a measurement."""
 
     settings: Settings
     status: Literal["ok", "too slow", "failed", "out of time"]

@@ -1,4 +1,4 @@
-"""The SQLite history of tuning runs and sweeps, and each model's profile."""
+"""Keeps tuning runs, sweeps and each model's profile in SQLite."""
 
 from eke.store.history import History
 from eke.store.records import Profile, Run

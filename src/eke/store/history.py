@@ -9,7 +9,7 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from eke.engine import Engine
 from eke.errors import BadInput, EkeError
@@ -25,7 +25,7 @@ from eke.store.staleness import Stamp, changes_since, stamp
 _RUNS = "SELECT *, id IN (SELECT run FROM profiles) AS is_profile FROM runs"
 
 
-class History:
+class History(contextlib.AbstractContextManager["History"]):
     """Opens history.db in eke's data folder, or the file given."""
 
     def __init__(self, path: Path | None = None) -> None:
@@ -49,40 +49,38 @@ class History:
         question: str | None = None,
         resumes: int | None = None,
     ) -> int:
-        with self._explained(), self._db:
-            return self._insert(
-                "runs",
-                kind=kind,
-                started=_now(),
-                eke_version=version("eke"),
-                model_id=model.identity,
-                model_path=str(model.path),
-                machine_id=machine.identity,
-                machine=json.dumps(asdict(machine)),
-                engine_id=engine.identity,
-                engine_path=str(engine.path),
-                workload=json.dumps(asdict(workload)),
-                question=question,
-                resumes=resumes,
-                stamp=json.dumps(stamp(model, engine, machine)),
-            )
+        return self._insert(
+            "runs",
+            kind=kind,
+            started=_now(),
+            eke_version=version("eke"),
+            model_id=model.identity,
+            model_path=str(model.path),
+            machine_id=machine.identity,
+            machine=json.dumps(asdict(machine)),
+            engine_id=engine.identity,
+            engine_path=str(engine.path),
+            workload=json.dumps(asdict(workload)),
+            question=question,
+            resumes=resumes,
+            stamp=json.dumps(stamp(model, engine, machine)),
+        )
 
     def add_trial(self, run: int, trial: Trial, notes: Mapping[str, Any] | None = None) -> None:
         taken = trial.measurement
-        with self._explained(), self._db:
-            self._insert(
-                "trials",
-                run=run,
-                finished=_now(),
-                settings=json.dumps(trial.settings.stored()),
-                status=trial.status,
-                t_pp=taken and taken.t_pp,
-                t_tg=taken and taken.t_tg,
-                detail=trial.detail,
-                log=trial.log,
-                particulars=particulars(trial),
-                notes=notes and json.dumps(notes),
-            )
+        self._insert(
+            "trials",
+            run=run,
+            finished=_now(),
+            settings=json.dumps(trial.settings.stored()),
+            status=trial.status,
+            t_pp=taken and taken.t_pp,
+            t_tg=taken and taken.t_tg,
+            detail=trial.detail,
+            log=trial.log,
+            particulars=particulars(trial),
+            notes=notes and json.dumps(notes),
+        )
 
     def finish_run(
         self,
@@ -102,36 +100,32 @@ class History:
                 (_now(), json.dumps(result), winner and json.dumps(winner), run),
             )
             if best and taken:
+                model_id = winner and winner["model_id"]
                 self._db.execute(
                     "REPLACE INTO profiles (model_id, machine_id, run, settings, t_pp, t_tg) "
                     "SELECT coalesce(?, model_id), machine_id, id, ?, ?, ? FROM runs WHERE id = ?",
-                    (
-                        winner and winner["model_id"],
-                        json.dumps(best.stored()),
-                        taken.t_pp,
-                        taken.t_tg,
-                        run,
-                    ),
+                    (model_id, json.dumps(best.stored()), taken.t_pp, taken.t_tg, run),
                 )
 
     def entries(self, run: int) -> list[Entry]:
-        rows = self._select(
-            "SELECT trials.*, workload FROM trials JOIN runs ON run = runs.id "
-            "WHERE run = ? ORDER BY trials.id",
-            run,
-        )
-        return [entry_from(row) for row in rows]
+        sql = "SELECT trials.*, workload FROM trials JOIN runs ON run = runs.id WHERE run = ?"
+        return [entry_from(row) for row in self._select(f"{sql} ORDER BY trials.id", run)]
+
+    def first_notes(self) -> list[dict[str, Any]]:
+        """Returns the notes on each run's first trial."""
+        rows = self._select("SELECT min(id), notes FROM trials GROUP BY run")
+        return [json.loads(row["notes"] or "{}") for row in rows]
 
     def trials(self, run: int) -> list[Trial]:
         return [entry.trial for entry in self.entries(run)]
 
     def runs(self, limit: int = -1, question: str | None = None) -> list[Run]:
-        """The newest first."""
+        """Returns the newest first."""
         sql = f"{_RUNS} WHERE ? IS NULL OR question = ? ORDER BY id DESC LIMIT ?"
         return [run_from(row) for row in self._select(sql, question, question, limit)]
 
     def run(self, number: int | None = None, kind: str | None = None) -> Run:
-        """A run that has a result: that one, or the last one, of the kind if one is given."""
+        """Returns that run, or the last one. It must have a result, and be of any `kind` given."""
         if number is None:
             sql = f"{_RUNS} WHERE result IS NOT NULL AND kind = coalesce(?, kind) ORDER BY id DESC"
             if not (rows := self._select(f"{sql} LIMIT 1", kind)):
@@ -148,7 +142,7 @@ class History:
     def profile(
         self, model: Model, machine: Machine, engine: Engine | None = None
     ) -> Profile | None:
-        """Look at its `stale` before using it. With `engine`, that is the one that it must suit."""
+        """Check its `stale` before using it. That compares with `engine`, if one is given."""
         sql = "SELECT * FROM profiles WHERE model_id = ? AND machine_id = ?"
         if not (rows := self._select(sql, model.identity, machine.identity)):
             return None
@@ -166,9 +160,6 @@ class History:
     def close(self) -> None:
         self._db.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -183,7 +174,8 @@ class History:
             for value in row.values()
         ]
         sql = f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
-        return self._db.execute(sql, values).lastrowid or 0
+        with self._explained(), self._db:
+            return self._db.execute(sql, values).lastrowid or 0
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

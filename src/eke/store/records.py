@@ -1,4 +1,4 @@
-"""What the history gives back, and its values as the JSON of their columns."""
+"""Defines the records that the history returns, and converts them to and from its rows."""
 
 import json
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from eke.store.staleness import Stamp
 
 @dataclass(frozen=True)
 class Profile:
-    """The last winner for one model on one machine."""
+    """A profile is the last winner for one model on one machine."""
 
     run: int
     settings: Settings
@@ -47,7 +47,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Entry:
-    """A trial, with what its caller noted about it."""
+    """An entry is a trial with its caller's notes."""
 
     trial: Trial
     finished: str
@@ -58,16 +58,12 @@ _STATE: TypeAdapter[State | None] = TypeAdapter(State | None)
 
 
 def particulars(trial: Trial) -> str:
-    """What has no column of its own."""
-    taken = asdict(trial.measurement) if trial.measurement else {}
-    return json.dumps(
-        {
-            "taken": {k: v for k, v in taken.items() if k not in ("workload", "t_pp", "t_tg")},
-            "out_of_memory": trial.out_of_memory,
-            "fill": trial.fill,
-            "state": trial.state and asdict(trial.state),
-        }
-    )
+    """Returns, as JSON, the parts of a trial that have no column of their own."""
+    fields = asdict(trial)
+    taken = fields["measurement"] or {}
+    rest = {k: v for k, v in taken.items() if k not in ("workload", "t_pp", "t_tg")}
+    others = {name: fields[name] for name in ("out_of_memory", "fill", "state")}
+    return json.dumps({"taken": rest, **others})
 
 
 def entry_from(row: Mapping[str, Any]) -> Entry:

@@ -1,4 +1,4 @@
-"""The database's schema. Its version is `PRAGMA user_version`: the number of migrations applied."""
+"""Defines the schema. Its version, `PRAGMA user_version`, is the number of migrations applied."""
 
 import sqlite3
 from pathlib import Path

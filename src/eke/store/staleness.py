@@ -1,4 +1,4 @@
-"""Whether what was measured still describes this model, engine, driver and hardware."""
+"""Tells whether a measurement still describes this model, engine, driver and hardware."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,7 +28,7 @@ def stamp(model: Model, engine: Engine, machine: Machine) -> Stamp:
 def changes_since(
     then: Stamp, machine: Machine, model: Model | None = None, engine: Engine | None = None
 ) -> tuple[str, ...]:
-    """Without a model or an engine, it looks at the files that were measured."""
+    """Names what has changed. Without a model or an engine, it reads the measured files."""
     folder, changed = Path(then["engine_path"]), []
     if (model.identity if model else _model_at(then["model_path"])) != then["model_id"]:
         changed.append("model")
@@ -45,10 +45,8 @@ def changes_since(
 def _driver_changed(then: Stamp, machine: Machine, engine: Engine | None) -> bool:
     """Only NVIDIA's driver states its version. Others show in what the engine calls the devices."""
     for old, new in zip(then["gpus"], machine.gpus, strict=False):
-        if tuple(old["driver_cuda"]) != new.driver_cuda or old.get("driver", "") not in (
-            "",
-            new.driver,
-        ):
+        same_version = old.get("driver", "") in ("", new.driver)
+        if tuple(old["driver_cuda"]) != new.driver_cuda or not same_version:
             return True
     return engine is not None and then.get("devices", _devices(engine)) != _devices(engine)
 

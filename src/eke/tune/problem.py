@@ -1,4 +1,4 @@
-"""What a run is asked: checked, sized, and with its devices surveyed before any model is loaded."""
+"""Checks a run's arguments, sizes its context and surveys its devices, before any trial."""
 
 import hashlib
 import itertools
@@ -17,7 +17,7 @@ from eke.hardware import Machine
 from eke.measure import Workload
 from eke.measure.cases import Case
 from eke.measure.context import context_for, context_limit
-from eke.measure.script import Own
+from eke.measure.script import UserPrompts
 from eke.model import Model
 from eke.model.anatomy import dissect
 from eke.plan import Rig, survey
@@ -29,12 +29,12 @@ from eke.tune.space.resolve import Inventory, RigKey
 
 MAX_RIVALS = 8  # of each: engines, models, draft models and RPC servers
 _CONTEXT_STEP = 4096
-_SINCE_FIRST_RELEASE = ("no_repack", "kernels", "kernel_ops", "weight_copy_mib")
+_PLACEMENT_SETTINGS = ("gpu_layers", "n_cpu_moe", "moe_cache_mib", "tensor_split", "split_mode")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Choices:
-    """What a run may try beside its own engine and model, and what a winner is held to."""
+    """Says what a run may try beside its own engine and model, and what a winner must pass."""
 
     engines: Sequence[Engine] = ()
     models: Sequence[Model] = ()  # other quantisations of the same model
@@ -48,22 +48,39 @@ class Choices:
     def __post_init__(self) -> None:
         for name in ("engines", "models", "drafts", "rpc_servers"):
             if len(getattr(self, name)) > MAX_RIVALS:
-                raise BadInput(
-                    f"That is too many {name.replace('_', ' ')}. Give up to {MAX_RIVALS}."
-                )
+                what = name.replace("_", " ")
+                raise BadInput(f"That is too many {what}. Give at most {MAX_RIVALS}.")
         if self.max_drift is not None and not 0 <= self.max_drift <= 100:
             raise BadInput(f"{self.max_drift} is out of range for the drift. Use 0 to 100.")
 
 
 @dataclass(frozen=True)
 class Problem:
+    asked: Settings
+    choices: Choices
+    machine: Machine
     inventory: Inventory
     baseline: Candidate
     fixed: frozenset[str]
     workload: Workload
-    script: Own | None
+    script: UserPrompts | None
     kernel_obstacle: str | None  # on the first engine
-    questions: Sequence[str]  # its hash in each release; a run with one of them may be resumed
+
+    def question(self, baseline: Mapping[str, object]) -> str:
+        """Returns the hash by which runs resume each other, given the baseline's stored form.
+
+        The history keeps this hash, so its text must stay as each release wrote it.
+        """
+        models, engines = (*self.inventory.models, *self.choices.drafts), self.inventory.engines
+        stamps = [stamp(model, engine, self.machine) for model in models for engine in engines]
+        values = {k: tuple(v) if isinstance(v, list) else v for k, v in baseline.items()}
+        spelled = ", ".join(f"{name}={value!a}" for name, value in values.items())
+        # The first release had no setting called kernels.
+        kernels = [self.asked.kernels] if "kernels" in values or self.asked.kernels else []
+        asked = map(ascii, (self.asked.attention, *kernels, sorted(self.fixed), self.workload))
+        rest = replace(self.choices, engines=(), models=(), drafts=())
+        text = f"[{stamps!a}, (Candidate({spelled}), {', '.join(asked)}), {rest!a}]"
+        return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def prepare(
@@ -78,10 +95,10 @@ def prepare(
     engines = list({e.identity: e for e in (engine, *choices.engines)}.values())
     models = list({m.identity: m for m in (model, *choices.models)}.values())
     check_supported(engine, settings)
-    _check_rivals(engine, models, choices, settings)
+    _check_choices(models, choices, settings)
     script = None
     if choices.prompts:
-        script = _own_script(engine, model, choices.prompts, workload, progress)
+        script = _read_prompts(engine, model, choices.prompts, workload, progress)
         workload = script.workload
     needed = (script.longest + workload.generate + 2) if script else workload.cells
     context = _context(model, settings, needed)
@@ -99,26 +116,12 @@ def prepare(
     rigs = _rigs(engines, settings, choices, machine)
     inventory = Inventory(engines, models, choices.drafts, rigs, kernels, ops)
     fixed = _fixed(settings)
-    stamps = [stamp(m, e, machine) for m in (*models, *choices.drafts) for e in engines]
-    rest = replace(choices, engines=(), models=(), drafts=())
-
-    def question(values: Mapping[str, object], *kernels: str | None) -> str:
-        """The history stores this hash, so its text must stay as it was released."""
-        spelled = ", ".join(f"{name}={value!a}" for name, value in values.items())
-        asked = ", ".join(map(ascii, (*kernels, sorted(fixed), workload)))
-        text = f"[{stamps!a}, (Candidate({spelled}), {asked}), {rest!a}]"
-        return hashlib.sha256(text.encode()).hexdigest()[:32]
-
-    questions = [question(baseline.values, settings.attention, settings.kernels)]
-    if all(getattr(settings, name) is None for name in _SINCE_FIRST_RELEASE):
-        first = {k: v for k, v in baseline.values.items() if k not in _SINCE_FIRST_RELEASE}
-        questions.append(question(first, settings.attention))
-    return Problem(inventory, baseline, fixed, workload, script, obstacles[0], questions)
+    return Problem(
+        settings, choices, machine, inventory, baseline, fixed, workload, script, obstacles[0]
+    )
 
 
-def _check_rivals(
-    engine: Engine, models: list[Model], choices: Choices, settings: Settings
-) -> None:
+def _check_choices(models: list[Model], choices: Choices, settings: Settings) -> None:
     first = dissect(models[0])
     for other in models[1:]:
         its = dissect(other)
@@ -135,24 +138,24 @@ def _check_rivals(
                 "model of the same family."
             )
     if choices.drafts and speculation.kind_of(settings):
-        raise BadInput("The words after -- fix the speculation. Drop them, or drop --draft.")
+        raise BadInput("The arguments after -- already set the speculation. Drop them, or --draft.")
     if choices.rpc_servers and (settings.rpc or settings.device_names is not None):
-        raise BadInput("--rpc and -dev fix the devices. Drop them, or drop --try-rpc.")
+        raise BadInput("--rpc and -dev already set the devices. Drop them, or drop --try-rpc.")
 
 
-def _own_script(
+def _read_prompts(
     engine: Engine, model: Model, prompts: Sequence[Case], workload: Workload, progress: Progress
-) -> Own:
+) -> UserPrompts:
     """The context depends on the prompts' lengths, so an idle server counts them first."""
     progress.doing("Counting the prompts' tokens")
     idle = [flag for flag in ("--no-warmup", "--no-repack") if flag in engine.support.flags]
     settings = Settings(context=256, ubatch=32, gpu_layers=0, devices="none", extra=tuple(idle))
     with Server(engine, model, settings) as server:
-        return Own(server, prompts, workload)
+        return UserPrompts(server, prompts, workload)
 
 
 def _context(model: Model, settings: Settings, needed: int) -> int:
-    """The user's context, or the next round size that holds the turn."""
+    """Returns the user's context, or the next round size that holds the turn."""
     trained = context_limit(model)
     if needed > trained:
         raise BadInput(
@@ -179,11 +182,11 @@ def _fixed(settings: Settings) -> frozenset[str]:
 def _rigs(
     engines: Sequence[Engine], settings: Settings, choices: Choices, machine: Machine
 ) -> dict[RigKey, Rig]:
-    """For each engine: its usual devices, each other backend and the CPU alone; then with RPC."""
+    """Surveys each engine with its usual devices, each other backend, the CPU alone, and RPC."""
     offered = list(choices.rpc_servers)
-    teams = dict.fromkeys([None, *offered, ",".join(offered) or None])
+    server_sets = dict.fromkeys([None, *offered, ",".join(offered) or None])
     rigs: dict[RigKey, Rig] = {}
-    for (index, engine), servers in itertools.product(enumerate(engines), teams):
+    for (index, engine), servers in itertools.product(enumerate(engines), server_sets):
         asked = replace(settings, rpc=servers or settings.rpc)
         try:
             usual = survey(engine, asked, machine=machine, margins=choices.margins)
@@ -192,23 +195,15 @@ def _rigs(
                 raise
             continue
         rigs[index, None, servers] = usual
-        placed = any(getattr(settings, name) is not None for name in _ON_THE_USUAL_DEVICES)
+        placed = any(getattr(settings, name) is not None for name in _PLACEMENT_SETTINGS)
         if servers or settings.rpc or settings.device_names is not None:
             continue
         for backend, names in _backends(engine).items():
             if names != [gpu.name for gpu in usual.gpus] and not (placed and backend == "none"):
-                rig = survey(
-                    engine, replace(asked, devices=",".join(names) or "none"), machine=machine
-                )
-                if choices.margins:
-                    rig = replace(
-                        rig, gpus=tuple(replace(g, margin=max(choices.margins)) for g in rig.gpus)
-                    )
-                rigs[index, backend, None] = rig
+                only = replace(asked, devices=",".join(names) or "none")
+                margins = [max(choices.margins)] if choices.margins and names else []
+                rigs[index, backend, None] = survey(engine, only, machine=machine, margins=margins)
     return rigs
-
-
-_ON_THE_USUAL_DEVICES = ("gpu_layers", "n_cpu_moe", "moe_cache_mib", "tensor_split", "split_mode")
 
 
 def _backends(engine: Engine) -> dict[str, list[str]]:

@@ -1,4 +1,4 @@
-"""What a tuning run returns, and its JSON form."""
+"""Defines what a tuning run returns, and its JSON form."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -14,13 +14,13 @@ from eke.tune.checks.headroom import Headroom
 from eke.tune.search.outcome import Outcome, Step
 from eke.tune.space.candidate import Setup
 
-Checked = tuple[Drift, float]  # and its limit
+Checked = tuple[Drift, float]  # the drift and its limit
 _FIGURES = ("speed_pp", "speed_tg", "turn_seconds", "wait_seconds", "acceptance", "drafted")
 
 
 @dataclass(frozen=True)
 class Side:
-    """More about the baseline or the winner."""
+    """Holds the details of the baseline or of the winner."""
 
     setup: Setup
     memory: tuple[Headroom, ...]
@@ -44,7 +44,7 @@ class Tuning:
     saved: bool = True  # as the model's profile
 
     def document(self) -> dict[str, Any]:
-        """What `eke tune --json` prints and the history keeps."""
+        """Returns what `eke tune --json` prints and the history keeps."""
         outcome = self.outcome
         return {
             "version": 1,
@@ -81,19 +81,19 @@ class Tuning:
         }
 
 
-def _figures(taken: Measurement | None, settings: Settings) -> dict[str, Any]:
-    figures = {name: taken and getattr(taken, name) for name in _FIGURES}
-    return figures | {"first_token_warm": taken and taken.t_pp, "settings": settings.stored()}
+def _figures(turn: Measurement | None, settings: Settings) -> dict[str, Any]:
+    figures = {name: turn and getattr(turn, name) for name in _FIGURES}
+    return figures | {"first_token_warm": turn and turn.t_pp, "settings": settings.stored()}
 
 
-def _side(taken: Measurement, settings: Settings, side: Side | None) -> dict[str, Any]:
+def _side(turn: Measurement, settings: Settings, side: Side | None) -> dict[str, Any]:
     fill = side.fill if side else ()
-    cold = sum(seconds for _, seconds in fill) + taken.t_pp if fill else taken.cold_seconds
-    return _figures(taken, settings) | {
+    cold = sum(seconds for _, seconds in fill) + turn.t_pp if fill else turn.cold_seconds
+    return _figures(turn, settings) | {
         "first_token_cold": cold,
-        "cold_measured": bool(fill) or not taken.workload.depth,
-        "empty_pp": taken.empty_pp,
-        "empty_tg": taken.empty_tg,
+        "cold_measured": bool(fill) or not turn.workload.depth,
+        "empty_pp": turn.empty_pp,
+        "empty_tg": turn.empty_tg,
         "fill": fill,
         "model": side and str(side.setup.model.path),
         "engine": side and str(side.setup.engine.path),

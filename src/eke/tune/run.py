@@ -1,4 +1,4 @@
-"""A tuning run from start to end: resuming, searching, and keeping the result."""
+"""Carries out a tuning run: it resumes an earlier one, searches, and stores the result."""
 
 import contextlib
 import time
@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from eke.engine import Engine
 from eke.engine.snapshots import slot_files
+from eke.errors import BadInput
 from eke.findings import Finding
 from eke.hardware import Machine, detect_machine
 from eke.measure import Workload
@@ -14,19 +15,21 @@ from eke.model import Model
 from eke.progress import QUIET, Progress
 from eke.settings import Settings, check_range
 from eke.store import History, Run
+from eke.store.records import Entry
 from eke.store.staleness import stamp
-from eke.tune.problem import Choices, prepare
+from eke.tune.problem import Choices, Problem, prepare
 from eke.tune.result import Tuning
 from eke.tune.search.evidence import Past
 from eke.tune.session import Session
+from eke.tune.space.candidate import Candidate
 from eke.tune.space.resolve import Resolver
-from eke.tune.trials import EngineBench, past
+from eke.tune.trials import EngineBench
 
 DEFAULT_BUDGET = 900
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C, with the best so far. That is in the history, but is no profile."""
+    """Ctrl-C raises this with the best so far, which is stored but does not become the profile."""
 
     def __init__(self, tuning: Tuning) -> None:
         super().__init__()
@@ -59,9 +62,7 @@ def tune(
     problem = prepare(engine, model, settings, workload or Workload(), choices, machine, progress)
 
     with History() as history, contextlib.ExitStack() as stack:
-        question = next(
-            (q for q in problem.questions if history.runs(question=q)), problem.questions[0]
-        )
+        question = find_question(problem, history)
         folder = stack.enter_context(slot_files.lasting_folder(question))
         alike = history.runs(question=question)
         resumed = _to_resume(alike, resume) if folder else None  # else that run is still going
@@ -74,12 +75,23 @@ def tune(
         run = history.start_run("tune", model, machine, engine, problem.workload, question, resumes)
         bench = EngineBench(timer, Resolver(problem.inventory), history, run, earlier, progress)
         with contextlib.closing(timer):
-            session = Session(problem, settings, choices, machine, bench)
-            outcome = session.search(earlier, quick)
+            session = Session(problem, bench)
+            outcome = session.search(quick)
         result = _keep(history, session.result(outcome, started), alike, machine)
         if outcome.interrupted:
             raise Interrupted(result)
     return result
+
+
+def find_question(problem: Problem, history: History) -> str:
+    """An earlier release may have stored the same baseline in another form, with another hash."""
+    forms = [problem.baseline.values]
+    for notes in history.first_notes():
+        with contextlib.suppress(BadInput, KeyError):
+            if Candidate.from_stored(notes["candidate"]) == problem.baseline:
+                forms.append(notes["candidate"])
+    questions = [problem.question(form) for form in forms]
+    return next((q for q in questions if history.runs(question=q)), questions[0])
 
 
 def _to_resume(alike: list[Run], resume: bool | None) -> Run | None:
@@ -90,12 +102,17 @@ def _to_resume(alike: list[Run], resume: bool | None) -> Run | None:
 
 
 def _sessions(history: History, alike: list[Run], last: Run | None) -> list[list[Past]]:
-    """The oldest first."""
+    """Returns the trials of `last` and of each run that it resumed, the oldest first."""
     sessions: list[list[Past]] = []
     while last:
-        sessions.insert(0, [past(entry) for entry in history.entries(last.id)])
+        sessions.insert(0, [_past(entry) for entry in history.entries(last.id)])
         last = next((run for run in alike if run.id == last.resumes), None)
     return sessions
+
+
+def _past(entry: Entry) -> Past:
+    candidate = Candidate.from_stored(entry.notes["candidate"])
+    return Past(candidate, entry.trial, entry.notes["clock"], entry.notes["patience"])
 
 
 def _keep(history: History, result: Tuning, alike: list[Run], machine: Machine) -> Tuning:
@@ -106,9 +123,8 @@ def _keep(history: History, result: Tuning, alike: list[Run], machine: Machine) 
     saved = not outcome.interrupted and not outcome.objection
     for run in alike if saved and not outcome.settled else ():
         if run.is_profile and run.result and (run.result["interval"] or [0])[0] > gain:
-            evidence = (
-                f"Run {run.id} found more ({run.result['gain']:.2f}×), and stays the profile."
-            )
+            more = run.result["gain"]
+            evidence = f"Run {run.id} found more ({more:.2f}×), and stays the profile."
             kept = Finding("profile-kept", "info", evidence, f"eke export {run.id} prints it.")
             result, saved = replace(result, findings=(*result.findings, kept)), False
     result = replace(result, saved=saved)

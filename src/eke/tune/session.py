@@ -1,7 +1,7 @@
-"""One session of a run: joins the search to real servers, and turns what it finds into a result."""
+"""Joins the search to real servers for one session, and turns what it finds into a result."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,17 +10,14 @@ from eke.engine.kernels.selection import ops_obstacle, refused_ops, using_stock,
 from eke.engine.logs import server_log
 from eke.errors import BadInput
 from eke.findings import Finding
-from eke.hardware import Machine
 from eke.measure import Trial
 from eke.measure.stats import Estimate
-from eke.settings import Settings
 from eke.tune.checks.conditions import conditions, link
 from eke.tune.checks.headroom import headroom
 from eke.tune.checks.validation import Validator
-from eke.tune.problem import Choices, Problem
+from eke.tune.problem import Problem
 from eke.tune.result import Side, Tuning
 from eke.tune.search.acquisition import Coverage
-from eke.tune.search.evidence import Past
 from eke.tune.search.loop import Search
 from eke.tune.search.outcome import Outcome, Step
 from eke.tune.space.candidate import Candidate
@@ -30,25 +27,17 @@ from eke.tune.trials import EngineBench
 
 
 class Session:
-    def __init__(
-        self,
-        problem: Problem,
-        asked: Settings,
-        choices: Choices,
-        machine: Machine,
-        bench: EngineBench,
-    ) -> None:
-        self.problem, self.asked, self.machine = problem, asked, machine
+    def __init__(self, problem: Problem, bench: EngineBench) -> None:
+        self.problem, self.asked = problem, problem.asked
         self.bench, self.resolver, self.progress = bench, bench.resolver, bench.progress
-        required = asked.attention_kernel == "eke", asked.kernels == "eke"
-        self.space = SearchSpace(
-            self.resolver, problem.baseline, problem.fixed, machine, problem.workload, *required
-        )
-        self.validator = Validator(bench, self.space, choices.checks, choices.max_drift)
+        required = self.asked.attention_kernel == "eke", self.asked.kernels == "eke"
+        given = problem.baseline, problem.fixed, problem.machine, problem.workload
+        self.space = SearchSpace(self.resolver, *given, *required)
+        self.validator = Validator(bench, self.space, problem.choices)
         self._announced = 1.0
-        bench.on_first = self._learn_defaults
+        bench.on_first_success = self._learn_defaults
 
-    def search(self, earlier: Sequence[Sequence[Past]], quick: bool) -> Outcome:
+    def search(self, quick: bool) -> Outcome:
         count = len(self.space.changes(self.problem.baseline))
         self.progress.note(
             f"{count} changes to try in {self.bench.remaining():.0f} s. First the baseline, to "
@@ -60,14 +49,14 @@ class Session:
             self.space.changes,
             guide=self.space,
             validate=self.validator,
-            earlier=earlier,
+            earlier=self.bench.earlier,
             quick=quick,
             on_start=self._announce,
             on_lead=self._lead,
         ).run()
 
     def _learn_defaults(self, baseline: Candidate, trial: Trial) -> None:
-        """What the engine chose for the baseline."""
+        """Reads from the baseline's log what the engine chose by itself."""
         log = Path(trial.log or "").read_text(encoding="utf-8", errors="replace")
         if baseline.settings.flash_attn is None:
             self.space.flash_by_default[0] = server_log.flash_attention_on(log)
@@ -91,27 +80,19 @@ class Session:
             self.progress.note(f"{'':12}leading: {change.label}, about {gain.value:.2f}× so far")
 
     def result(self, found: Outcome, started: float) -> Tuning:
-        """With each candidate replaced by the settings that it stands for."""
+        """Builds the result, with each candidate replaced by the settings that it stands for."""
         baseline, best = self._side(found.start), self._side(found.candidate)
         setup = self.resolver.setup(found.candidate, serving=True)
-        steps = {step.change.label: step for step in found.steps}
-        drifts = {
-            label: self.validator.drift(s.change.candidate)
-            for label, s in steps.items()
-            if s.change.lossy
-        }
-        real = [replace(s, change=self._real(s.change)) for s in found.steps]
+        changes = {step.change.label: step.change for step in found.steps}
+        drifts = {name: self.validator.drift(c.candidate) for name, c in changes.items() if c.lossy}
+        steps = [replace(step, change=self._resolved(step.change)) for step in found.steps]
         for label, (change, verdict, detail) in self.space.pruned.items():
-            if label not in steps:
-                real.append(Step(self._real(change), verdict, detail=detail))
+            if label not in changes:
+                steps.append(Step(self._resolved(change), verdict, detail=detail))
+        winner, start = Candidate(setup.settings), Candidate(baseline.setup.settings)
         return Tuning(
             run=self.bench.run,
-            outcome=replace(
-                found,
-                steps=tuple(real),
-                candidate=Candidate(setup.settings),
-                start=Candidate(baseline.setup.settings),
-            ),
+            outcome=replace(found, steps=tuple(steps), candidate=winner, start=start),
             baseline_settings=baseline.setup.settings,
             command=server_command(setup.engine, setup.model, setup.settings),
             findings=tuple(self._findings(found)),
@@ -123,7 +104,7 @@ class Session:
             checks=len(self.validator.checks),
         )
 
-    def _real(self, change: Change) -> Change:
+    def _resolved(self, change: Change) -> Change:
         try:
             settings = self.resolver.setup(change.candidate).settings
         except BadInput:  # the engine lacks it
@@ -140,15 +121,15 @@ class Session:
         )
 
     def _findings(self, found: Outcome) -> Iterator[Finding]:
-        winner, space = found.candidate, self.space
+        winner = found.candidate
         resolved = self.resolver.resolve(winner)
+        engine = self.resolver.inventory.engines[winner.engine]
         if self.asked.attention_kernel != "stock" and not self.resolver.uses_kernel(winner):
             obstacle = self.problem.kernel_obstacle if winner.engine == 0 else None
             if not obstacle and winner.engine not in self.resolver.inventory.kernels:
                 obstacle = "the kernel is not admitted on this engine"
             yield using_stock(obstacle or "all attention runs on the GPU", self.asked)
         if self.asked.kernels != "stock":
-            engine = self.resolver.inventory.engines[winner.engine]
             if self.resolver.uses_ops(winner):
                 yield from refused_ops(engine)
             else:
@@ -162,7 +143,7 @@ class Session:
             failure = next(trial.detail for trial in self.bench.session if not trial.measurement)
             evidence = f"The engine's defaults failed, so the baseline is a step safer. {failure}"
             yield Finding("baseline-stepped-down", "warning", evidence, "")
-        if not space.has_margin and resolved.shortfall:
+        if not self.space.has_margin and resolved.shortfall:
             evidence = f"No setting keeps the memory margin: {resolved.shortfall}."
             yield Finding("no-margin", "warning", evidence, "eke plan shows ways out.")
         yield from _unfinished(found)
@@ -170,7 +151,7 @@ class Session:
         if sum(bool(usage.layers) for usage in resolved.usages[:-1]) > 1:
             yield link([trial.state for trial in self.bench.of(winner) if trial.state])
         yield from resolved.inputs.rig.findings
-        yield from self.resolver.inventory.engines[winner.engine].findings(self.machine)
+        yield from engine.findings(self.problem.machine)
 
 
 def _unfinished(found: Outcome) -> Iterator[Finding]:

@@ -1,15 +1,15 @@
-"""The search's trials on real servers, each written to the history as it ends."""
+"""Runs the search's trials on real servers, and writes each to the history as it ends."""
 
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from eke.measure import Trial
 from eke.measure.turns import TurnTimer
 from eke.progress import Progress
 from eke.settings import Settings
 from eke.store import History
-from eke.store.records import Entry
 from eke.tune.search.evidence import Past
 from eke.tune.search.loop import CONFIRMING
 from eke.tune.space.candidate import Candidate
@@ -18,24 +18,22 @@ from eke.tune.space.resolve import Resolver
 _FRESH = 1000  # the last comparison's texts are numbered from here, so that the search saw none
 
 
+@dataclass
 class EngineBench:
-    def __init__(
-        self,
-        timer: TurnTimer,
-        resolver: Resolver,
-        history: History,
-        run: int,
-        earlier: Sequence[Sequence[Past]],
-        progress: Progress,
-    ) -> None:
-        self.timer, self.resolver, self.history, self.run = timer, resolver, history, run
-        self.deadline, self.progress = timer.deadline, progress
+    timer: TurnTimer
+    resolver: Resolver
+    history: History
+    run: int
+    earlier: Sequence[Sequence[Past]]  # the trials of each session that this one resumes
+    progress: Progress
+    on_first_success: Callable[[Candidate, Trial], None] = lambda candidate, trial: None
+
+    def __post_init__(self) -> None:
+        self.deadline = self.timer.deadline
         self.budget = max(self.remaining(), 0.001)
-        self.on_first: Callable[[Candidate, Trial], None] = lambda *_: None  # that works
         self.session: list[Trial] = []
-        self.trials = [(past.candidate, past.trial) for session in earlier for past in session]
+        self.trials = [(past.candidate, past.trial) for session in self.earlier for past in session]
         self._rounds = Counter((candidate, False) for candidate, _ in self.trials)
-        self._fresh = _FRESH * (1 + len(earlier))
 
     def remaining(self) -> float:
         return self.deadline - time.monotonic()
@@ -44,7 +42,7 @@ class EngineBench:
         self.progress.doing(text, 1 - self.remaining() / self.budget)
 
     def select(self, candidate: Candidate, reserve: float) -> Settings:
-        """Readies the timer for this candidate, and gives the settings to run."""
+        """Readies the timer for this candidate, and returns the settings to run."""
         setup = self.resolver.setup(candidate)
         self.timer.engine, self.timer.model = setup.engine, setup.model
         self.timer.deadline = self.deadline - reserve
@@ -60,9 +58,8 @@ class EngineBench:
         self._rounds[candidate, confirming] += 1
         # An empty cache gives the cold first token, and speed against depth.
         empty = number < 2 and (confirming or purpose == "baseline")
-        trial = self.timer.trial(
-            self.select(candidate, reserve), patience, number + confirming * self._fresh, empty
-        )
+        text = number + confirming * _FRESH * (1 + len(self.earlier))
+        trial = self.timer.trial(self.select(candidate, reserve), patience, text, empty)
         notes = {
             "purpose": purpose,
             "confirming": confirming,
@@ -72,29 +69,22 @@ class EngineBench:
         }
         self.history.add_trial(self.run, trial, notes)
         if trial.measurement and not any(earlier.measurement for earlier in self.session):
-            self.on_first(candidate, trial)
+            self.on_first_success(candidate, trial)
         self.session.append(trial)
         self.trials.append((candidate, trial))
-        if purpose != "baseline" or trial.measurement or trial.out_of_memory:  # else an error
+        if purpose != "baseline" or trial.measurement or trial.out_of_memory:  # else it is raised
             self.progress.note(_describe(trial, purpose))
         return trial
 
     def of(self, candidate: Candidate) -> list[Trial]:
-        """Its trials that worked."""
+        """Returns the candidate's successful trials."""
         return [t for its, t in self.trials if its == candidate and t.measurement]
 
 
 def _describe(trial: Trial, purpose: str) -> str:
-    if not (taken := trial.measurement):
+    if not (turn := trial.measurement):
         return f"{'':10}  {purpose}: {trial.status} ({trial.detail})"
-    figures = f"prefill {taken.speed_pp:.1f}, decode {taken.speed_tg:.1f} t/s"
-    if taken.acceptance is not None:
-        figures += f", {taken.acceptance:.0%} of drafts accepted"
-    return f"{taken.wait_seconds:8.2f} s  {purpose} ({figures})"
-
-
-def past(entry: Entry) -> Past:
-    candidate = Candidate.from_stored(entry.notes["candidate"])
-    if candidate.settings.kernels is None:  # the first release had only stock kernels for weights
-        candidate = candidate.but(kernels="stock")
-    return Past(candidate, entry.trial, entry.notes["clock"], entry.notes["patience"])
+    figures = f"prefill {turn.speed_pp:.1f}, decode {turn.speed_tg:.1f} t/s"
+    if turn.acceptance is not None:
+        figures += f", {turn.acceptance:.0%} of drafts accepted"
+    return f"{turn.wait_seconds:8.2f} s  {purpose} ({figures})"

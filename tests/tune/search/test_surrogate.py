@@ -14,7 +14,7 @@ def fitted(waits):
     surrogate, draw = Surrogate(A), random.Random(0)
     for turn, (candidate, wait) in enumerate(waits):
         noisy = wait * draw.lognormvariate(0, 0.02)
-        surrogate.see(Observation(candidate, noisy, clock=10 * turn, session=0, load=turn))
+        surrogate.observe(Observation(candidate, noisy, clock=10 * turn, session=0, load=turn))
         surrogate.means([A])
     return surrogate
 

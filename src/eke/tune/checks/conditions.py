@@ -1,4 +1,4 @@
-"""What the machine's state during the trials says about their figures."""
+"""Warns when the machine's state during the trials may have distorted their figures."""
 
 import statistics
 from collections.abc import Iterator, Sequence
@@ -27,14 +27,13 @@ def conditions(states: Sequence[State], drift: float) -> Iterator[Finding]:
         yield Finding("drift", "warning", evidence, advice)
 
 
-def _fell(clocks: Sequence[float]) -> str | None:
-    """Single trials differ with their threads, so it compares the first third with the last."""
+def _clock_drop(clocks: Sequence[float]) -> str | None:
+    """Compares the first third with the last, since single trials differ with their threads."""
     if not (third := len(clocks) // 3):
         return None
     early, late = statistics.median(clocks[:third]), statistics.median(clocks[-third:])
-    return (
-        f"its clock fell from {early:.0f} to {late:.0f} MHz" if late < _CLOCK_DROP * early else None
-    )
+    fell = late < _CLOCK_DROP * early
+    return f"its clock fell from {early:.0f} to {late:.0f} MHz" if fell else None
 
 
 def _cpu(states: Sequence[State]) -> Iterator[Finding]:
@@ -42,7 +41,7 @@ def _cpu(states: Sequence[State]) -> Iterator[Finding]:
     signs = [
         any(state.cpu_throttled for state in states) and "it says so itself",
         heat >= _HOT and f"it reached {heat:.0f} °C",
-        _fell([state.cpu_mhz for state in states if state.cpu_mhz]),
+        _clock_drop([state.cpu_mhz for state in states if state.cpu_mhz]),
     ]
     if said := [sign for sign in signs if sign]:
         evidence = f"The CPU was probably throttled: {', and '.join(said)}."
@@ -60,7 +59,7 @@ def _card(index: int, cards: Sequence[CardState]) -> Iterator[Finding]:
 
 
 def link(states: Sequence[State]) -> Finding:
-    """For a winner that uses several cards, from its own trials."""
+    """Says whether PCIe limits a winner that uses several cards, from its own trials."""
     shares = [c.pcie_share for state in states for c in state.cards if c.pcie_share is not None]
     if not shares:
         evidence = "The traffic between the devices could not be read"

@@ -1,4 +1,4 @@
-"""How much memory a candidate that has run would leave free with its context full."""
+"""Works out how much memory a measured candidate would leave free with its context full."""
 
 import contextlib
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class Headroom:
 
 
 def headroom(resolved: Resolved, trials: Sequence[Trial]) -> list[Headroom]:
-    """For each device in use. The engine's log and the cards' readings correct the plan."""
+    """Covers each device in use. The engine's log and the cards' readings correct the plan."""
     logged: dict[str, Buffers] = {}
     with contextlib.suppress(OSError):
         if trials and trials[-1].log:
@@ -46,19 +46,17 @@ def _room(
     held = logged.get(logged_name(resolved.inputs, device), Buffers()) if trusted else planned
     states = [trial.state for trial in trials if trial.state]
     free, peak = usage.free, None
-    if device.backend == "cpu":  # whose log counts mapped and repacked weights twice
+    if device.backend == "cpu":  # its log counts mapped and repacked weights twice
         peak = max((state.ram_bytes or 0 for state in states), default=0)
         held, trusted = planned, False
     else:
         free += need.weights + need.cache + need.compute - held.weights - held.cache - held.compute
         place = namesakes_before(resolved.inputs, device)
-        alike = (
-            [card for card in state.cards if card.name == device.description] for state in states
-        )
+        alike = ([c for c in state.cards if c.name == device.description] for state in states)
         cards = [cards[place] for cards in alike if place < len(cards)]
         if readings := [card.free_bytes for card in cards if card.free_bytes is not None]:
-            taken = next(trial.measurement for trial in trials if trial.measurement)
-            unfilled = max(0, 1 - taken.workload.cells / (resolved.settings.context or 1))
+            workload = next(trial.measurement.workload for trial in trials if trial.measurement)
+            unfilled = max(0, 1 - workload.cells / (resolved.settings.context or 1))
             free = min(readings) - round(need.scratch * unfilled)
             peak = max(card.used_bytes or 0 for card in cards)
     return Headroom(

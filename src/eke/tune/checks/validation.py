@@ -1,43 +1,39 @@
-"""What a candidate must show before it may lead: its memory margin, and sound answers."""
+"""Checks that a candidate keeps its memory margin and answers well, before it may lead."""
 
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Hashable
 
 from eke.errors import EkeError, EngineTimeout
 from eke.hardware.sizes import MIB
 from eke.measure import answers
 from eke.measure.answers import Drift, Probabilities
-from eke.measure.cases import Case
 from eke.tune.checks.headroom import headroom
+from eke.tune.problem import Choices
 from eke.tune.space.candidate import Candidate
 from eke.tune.space.guide import Objection
 from eke.tune.space.search_space import SearchSpace
 from eke.tune.trials import EngineBench
 
-# In nats a token. docs/tuning-accuracy.md has what lossless and lossy changes score against them.
+# These are in nats a token. docs/tuning-accuracy.md shows what real changes score against them.
 MAX_CACHE_DRIFT, MAX_WEIGHTS_DRIFT = 0.01, 0.1
 
 
 class Validator:
-    def __init__(
-        self,
-        bench: EngineBench,
-        space: SearchSpace,
-        checks: Sequence[Case],
-        max_drift: float | None,
-    ) -> None:
-        self.bench, self.space, self.checks, self.max_drift = bench, space, checks, max_drift
+    def __init__(self, bench: EngineBench, space: SearchSpace, choices: Choices) -> None:
+        self.bench, self.space = bench, space
+        self.checks, self.max_drift = choices.checks, choices.max_drift
         self.baseline: Candidate | None = None
         self._drifts: dict[Hashable, Drift] = {}
-        self._references: dict[Candidate, Probabilities] = {}
-        self._passed: dict[Hashable, set[Candidate]] = {}  # the checks
+        self._reference = functools.cache(self._probabilities)
+        self._passed: dict[Hashable, set[Candidate]] = {}  # those that passed the user's checks
 
     def __call__(self, candidate: Candidate, final: bool) -> Objection | None:
-        """The first call is for the baseline. Those that answer alike share one look at their
-        answers, but the winner runs the checks itself."""
+        """The first call is for the baseline. Candidates that answer alike are checked only
+        once, but the winner runs the checks itself."""
         try:
             if self.baseline is None:
                 self.baseline = candidate
-                # While its server is up, if a load is dear and the reference may be needed.
+                # Reading the reference now, while its server is up, saves a load later.
                 if any(change.lossy for change in self.space.changes(candidate)):
                     self._reference(candidate)
             return (
@@ -54,7 +50,7 @@ class Validator:
             return Objection("out of time", "the budget ran out before its answers were checked")
 
     def drift(self, candidate: Candidate) -> tuple[Drift, float] | None:
-        """And its limit, if these settings were compared with the reference."""
+        """Returns the drift and its limit, if the candidate was compared with the reference."""
         found = self._drifts.get(self.space.answers(candidate))
         return (found, self._limit(candidate)) if found else None
 
@@ -74,7 +70,7 @@ class Validator:
         return None
 
     def _measured_against(self, candidate: Candidate) -> Candidate:
-        """The baseline; with larger weights than its own, those, since they lose nothing by it."""
+        """The reference is the baseline, except that larger weights are their own reference."""
         assert self.baseline
         sizes = [model.weights_bytes for model in self.space.resolver.inventory.models]
         if sizes[candidate.weights] <= sizes[self.baseline.weights]:
@@ -100,11 +96,6 @@ class Validator:
         if (found := self._drifts[key]).divergence > (limit := self._limit(candidate)):
             return Objection("drifts too far", f"{found}; --max-drift is {limit:g}", "answers")
         return None
-
-    def _reference(self, candidate: Candidate) -> Probabilities:
-        if candidate not in self._references:
-            self._references[candidate] = self._probabilities(candidate)
-        return self._references[candidate]
 
     def _probabilities(self, candidate: Candidate) -> Probabilities:
         self.bench.doing("Reading token probabilities")

@@ -1,4 +1,4 @@
-"""Which trial is worth most for its cost: one that narrows the comparisons still in doubt."""
+"""Chooses the next trial: the one that best narrows the open comparisons, for its cost."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -17,12 +17,12 @@ MOST_TRIALS, _LONG_RUN = 500, 100
 # The worth of a trial, as a share of the wait, below which the search ends.
 _ENOUGH, _ENOUGH_IF_QUICK = 0.00005, 0.01
 _RUNNERS_UP = 4
-_BLENDS, _BLENDED, _DOUBTED = 3, 4, 8
+_COMBINATIONS, _MOST_COMBINED, _DOUBTED = 3, 4, 8
 
 
 @dataclass(frozen=True)
 class Coverage:
-    """What the rest of the budget should allow, once the baseline has been timed."""
+    """Describes what the rest of the budget should allow, once the baseline has been timed."""
 
     load: float
     fill: float
@@ -33,12 +33,8 @@ class Coverage:
 
 class Acquisition:
     def __init__(self, evidence: Evidence, costs: Costs, quick: bool) -> None:
-        self.evidence, self.surrogate, self.costs, self.quick = (
-            evidence,
-            evidence.surrogate,
-            costs,
-            quick,
-        )
+        self.evidence, self.surrogate = evidence, evidence.surrogate
+        self.costs, self.quick = costs, quick
         self.settled = False  # whether no trial was wanted last time, whatever its cost
         self._draw = random.Random(0)
 
@@ -55,27 +51,25 @@ class Acquisition:
             trials = int(min(trials + more, MOST_TRIALS))
         return Coverage(costs.load, fill, turn, trials, tuple(fresh))
 
-    def choose(
-        self, leader: Candidate, clock: float, seconds: float
-    ) -> tuple[Candidate, str] | None:
-        """A trial that `seconds` can hold, and its label."""
+    def choose(self, leader: Candidate, now: float, seconds: float) -> tuple[Candidate, str] | None:
+        """Returns a candidate whose trial fits into `seconds`, and its label."""
         evidence, surrogate = self.evidence, self.surrogate
         labels, size = self._rivals(leader), len(surrogate.effects(leader))
         rivals = list(labels)[1:]
         simpler = [len(surrogate.effects(candidate)) < size for candidate in rivals]
-        weights = doubts(surrogate.posterior(list(labels)), simpler)
+        weights = comparison_weights(surrogate.posterior(list(labels)), simpler)
         tried = (i for i in np.argsort(-weights) if not evidence.untried(rivals[i]))
         doubted = [labels[rivals[i]] for i in tried if weights[i] > weights.max() / 5]
-        for candidate, label in self._blends(leader, doubted[:_DOUBTED]):
+        for candidate, label in self._combined(leader, doubted[:_DOUBTED]):
             labels.setdefault(candidate, label)
 
         field = list(labels)
-        posterior = surrogate.posterior(field, clock)
+        posterior = surrogate.posterior(field, now)
         waits = zip(field, np.exp(posterior.mean[:-1] + posterior.mean[-1]), strict=True)
         prices = np.array([self.costs.trial(candidate, wait) for candidate, wait in waits])
         own = np.array([surrogate.next_noise(candidate) for candidate in field])
         noise = np.sqrt(np.square(own) + surrogate.walk**2 * prices / 100)
-        value = worth(posterior, weights, noise)
+        value = trial_values(posterior, weights, noise)
         wanted = self._wanted(field, value)
         self.settled = not wanted.any()
         possible = wanted & (1.1 * prices <= seconds)
@@ -90,17 +84,16 @@ class Acquisition:
 
     def _wanted(self, field: Sequence[Candidate], value: Array) -> NDArray[np.bool_]:
         evidence = self.evidence
-        if not evidence.may_win(field[0]):  # then any that may is a gain, however slow
-            return np.array([candidate not in evidence.taken for candidate in field])
+        if not evidence.may_win(field[0]):  # then any valid candidate is a gain, however slow
+            return np.array([candidate not in evidence.measured for candidate in field])
         enough = _ENOUGH_IF_QUICK if self.quick else _ENOUGH
         # A rule of thumb never rules a change out.
         untried = np.array([evidence.untried(candidate) for candidate in field])
-        return np.asarray(
-            untried | (value > enough) & (len(self.surrogate.observations) < MOST_TRIALS)
-        )
+        may_repeat = len(self.surrogate.observations) < MOST_TRIALS
+        return np.asarray(untried | (value > enough) & may_repeat)
 
     def _rivals(self, leader: Candidate) -> dict[Candidate, str]:
-        """The leader, then all that it is to be compared with, each with its label."""
+        """Returns the leader and all that it is to be compared with, each with its label."""
         evidence = self.evidence
         labels = {leader: "the baseline" if leader == evidence.baseline else "the leader"}
         labels |= {change.candidate: change.label for change in evidence.offers(leader)}
@@ -108,28 +101,27 @@ class Acquisition:
             labels.setdefault(candidate, "a runner-up")
         return {s: text for s, text in labels.items() if s == leader or evidence.worth_timing(s)}
 
-    def _blends(self, leader: Candidate, doubted: Sequence[str]) -> Iterator[tuple[Candidate, str]]:
-        """Several changes at once, each tried before, so that one trial bears on them all."""
+    def _combined(self, leader: Candidate, doubted: list[str]) -> Iterator[tuple[Candidate, str]]:
+        """Combines changes that were each tried before, so that one trial bears on them all."""
         evidence = self.evidence
-        for _ in range(_BLENDS if len(doubted) > 1 else 0):
+        for _ in range(_COMBINATIONS if len(doubted) > 1 else 0):
             candidate, made = leader, list[str]()
-            for label in self._draw.sample(doubted, min(len(doubted), _BLENDED)):
-                further = next(
-                    (c.candidate for c in evidence.offers(candidate) if c.label == label), None
-                )
+            for label in self._draw.sample(doubted, min(len(doubted), _MOST_COMBINED)):
+                offers = evidence.offers(candidate)
+                further = next((c.candidate for c in offers if c.label == label), None)
                 if further and evidence.worth_timing(further) and not evidence.untried(further):
                     candidate, made = further, [*made, label]
                     yield candidate, " + ".join(made)
 
 
 def _contrasts(posterior: Posterior, count: int) -> tuple[Array, Array]:
-    """Of candidates 1 to `count`, each one's log gain over candidate 0, and its covariances."""
+    """Returns the log gains of candidates 1 to `count` over candidate 0, and their covariances."""
     gains = posterior.mean[0] - posterior.mean[1 : count + 1]
     return gains, posterior.covariance[0] - posterior.covariance[1 : count + 1]
 
 
-def doubts(posterior: Posterior, simpler: Sequence[bool]) -> Array:
-    """What narrowing each comparison with candidate 0 is worth, for a unit of its variance.
+def comparison_weights(posterior: Posterior, simpler: Sequence[bool]) -> Array:
+    """Returns the worth of narrowing each comparison with candidate 0 by a unit of variance.
 
     `simpler` says of each rival whether it is nearer to the baseline, and so wins a draw.
     """
@@ -143,8 +135,8 @@ def doubts(posterior: Posterior, simpler: Sequence[bool]) -> Array:
     return np.asarray(density * (1 + np.square(np.clip(ahead, 0, SURE))))
 
 
-def worth(posterior: Posterior, weights: Array, noise: Array) -> Array:
-    """For each candidate, about how far timing it would lower the final choice's log wait."""
+def trial_values(posterior: Posterior, weights: Array, noise: Array) -> Array:
+    """Estimates how far timing each candidate would lower the final choice's log wait."""
     _, covariances = _contrasts(posterior, len(weights))
     with_timing = covariances[:, :-1] + covariances[:, -1:]
     whole = posterior.covariance

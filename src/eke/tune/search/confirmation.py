@@ -1,4 +1,4 @@
-"""The last comparison: the winner against the baseline, on turns with no part in choosing it."""
+"""Compares the winner with the baseline, on fresh turns that had no part in choosing it."""
 
 import math
 from collections.abc import Callable
@@ -7,13 +7,14 @@ from eke.measure import Measurement
 from eke.measure.stats import Estimate, estimate
 from eke.tune.search.costs import Costs
 from eke.tune.search.evidence import Evidence
-from eke.tune.search.outcome import Pair, gains
-from eke.tune.search.stopping import MIN_GAIN, judge, judge_unfinished
+from eke.tune.search.outcome import Pair
 from eke.tune.search.surrogate import PER_LOAD
 from eke.tune.space.candidate import Candidate
 
 FINAL_PAIRS, _MOST_PAIRS, _MORE = 4, 60, 8
 _QUICK_PAIRS = (2, 6)
+MIN_GAIN, _CLEAR_LOSS = 1.02, 0.85
+_BEYOND_NOISE = 2.5  # a gain that needs no interval, since a busy machine swings only twofold
 _TWICE_SEEN = 1.35  # a gain that one pair may confirm, if the search was sure of as much
 
 Timer = Callable[[Candidate], Measurement | None]
@@ -27,14 +28,12 @@ class Confirmation:
         # Each pair loads one server.
         start = sum(costs.start(*item) for item in waits.items()) / 2
         self.price = 1.1 * (start + sum(map(costs.turn, waits.values())))
-        noise = math.sqrt(
-            2 * surrogate.noise**2 + 2 * PER_LOAD**2 + surrogate.walk**2 * self.price / 200
-        )
-        repeats = len(surrogate.observations) - len(
-            {observation.candidate for observation in surrogate.observations}
-        )
+        drift = surrogate.walk**2 * self.price / 200
+        noise = math.sqrt(2 * surrogate.noise**2 + 2 * PER_LOAD**2 + drift)
+        timed = [observation.candidate for observation in surrogate.observations]
+        repeats = len(timed) - len(set(timed))
         self._known = noise, min(2 + repeats, 8)
-        # Enough pairs that a gain nearly as large as the search saw is all but sure to show again.
+        # It wants enough pairs that a gain nearly as large as the search saw will show again.
         gain, deviation = surrogate.advantage(self.baseline, winner)
         fewest, most = _QUICK_PAIRS if quick else (FINAL_PAIRS, _MOST_PAIRS)
         needed = math.ceil((4 * noise / max(gain - deviation, 0.01)) ** 2)
@@ -44,35 +43,39 @@ class Confirmation:
         self.finished = False  # whether it had all the pairs that it wanted
 
     def run(self, time: Timer, remaining: Callable[[], float]) -> None:
-        """Only a plain verdict ends the pairs early. A gain that they leave in doubt gets one
+        """Only a clear verdict ends the pairs early. A gain that they leave in doubt gets one
         extension: each further look would give luck another chance."""
         self.finished = self._run_to(self.wanted, time, remaining)
         if self.finished and self.gain and self.gain.value > MIN_GAIN and not self.confirmed:
             self.finished = self._run_to(self.wanted + max(self.wanted, _MORE), time, remaining)
 
     def _run_to(self, count: int, time: Timer, remaining: Callable[[], float]) -> bool:
-        while len(self.pairs) < count and not self._plain():
+        while len(self.pairs) < count and not self._decided():
             if remaining() < self.price / (2 if len(self.pairs) < 2 else 1):
                 return False
             # The one that ran last goes first. That saves a load, and AB BA cancels a drift.
             order, done = [self.winner, self.baseline], {}
             for candidate in reversed(order) if self.costs.running == self.baseline else order:
-                if not (taken := time(candidate)):
+                if not (turn := time(candidate)):
                     return False
-                done[candidate] = taken
+                done[candidate] = turn
             self.pairs.append((done[self.baseline], done[self.winner]))
         return True
 
     @property
+    def gains(self) -> list[float]:
+        return [before.wait_seconds / after.wait_seconds for before, after in self.pairs]
+
+    @property
     def gain(self) -> Estimate | None:
-        return estimate(gains(self.pairs), self._known) if self.pairs else None
+        return estimate(self.gains, self._known) if self.pairs else None
 
     @property
     def confirmed(self) -> bool:
-        gain = self.gain
-        if gain and gain.samples == 1 and min(gain.value, self._expected) > _TWICE_SEEN:
-            return True
-        return bool(gain and gain.exceeds(1)) or judge_unfinished(gains(self.pairs)) == "accepted"
+        if not (gain := self.gain):
+            return False
+        twice_seen = gain.samples == 1 and min(gain.value, self._expected) > _TWICE_SEEN
+        return twice_seen or gain.exceeds(1) or min(self.gains) > _BEYOND_NOISE
 
     @property
     def shortfall(self) -> str:
@@ -80,8 +83,9 @@ class Confirmation:
             return "the budget left no time for fresh pairs"
         return f"{gain.value:.2f}× in {gain.samples} fresh pair{'s' * (gain.samples > 1)}"
 
-    def _plain(self) -> bool:
-        if len(self.pairs) < FINAL_PAIRS or not (gain := self.gain):
+    def _decided(self) -> bool:
+        if len(self.pairs) < FINAL_PAIRS or not (pooled := self.gain):
             return False
-        verdict = judge(gains(self.pairs))
-        return verdict == "slower" or (verdict == "accepted" and gain.exceeds(MIN_GAIN))
+        if (alone := estimate(self.gains)).exceeds(MIN_GAIN):
+            return pooled.exceeds(MIN_GAIN)
+        return alone.value < _CLEAR_LOSS or bool(alone.interval and alone.interval[1] < 1)

@@ -1,4 +1,4 @@
-"""What a trial costs beside its turn, as learned from the trials so far."""
+"""Predicts how many seconds a trial will take, from the trials so far."""
 
 import functools
 import statistics
@@ -20,15 +20,15 @@ class Costs:
         self._turn_per_wait = 1.0
 
     def learn(self, candidate: Candidate, trial: Trial, elapsed: float) -> None:
-        taken, was_running = trial.measurement, self.running == candidate
-        self.running = candidate if taken else None
-        if not taken:
+        turn, was_running = trial.measurement, self.running == candidate
+        self.running = candidate if turn else None
+        if not turn:
             return
-        self._turn_per_wait = taken.turn_seconds / taken.wait_seconds
+        self._turn_per_wait = turn.turn_seconds / turn.wait_seconds
         if trial.fill:
-            self._fill_per_wait = trial.fill_seconds / taken.wait_seconds
+            self._fill_per_wait = trial.fill_seconds / turn.wait_seconds
         self._filled.add(self._layout(candidate))
-        rest = max(0, elapsed - taken.turn_seconds - trial.fill_seconds)
+        rest = max(0, elapsed - turn.turn_seconds - trial.fill_seconds)
         (self._repeats if was_running else self._loads).append(rest)
 
     @property
@@ -36,16 +36,15 @@ class Costs:
         return statistics.median_low(self._loads or [0])
 
     def turn(self, wait: float) -> float:
-        """On a server that is running."""
-        return wait * self._turn_per_wait + min(
-            self.load, statistics.median_low(self._repeats or [0])
-        )
+        """Returns the cost of one turn on a server that is already running."""
+        overhead = min(self.load, statistics.median_low(self._repeats or [0]))
+        return wait * self._turn_per_wait + overhead
 
     def trial(self, candidate: Candidate, wait: float) -> float:
         return self.turn(wait) + (candidate != self.running) * self.start(candidate, wait)
 
     def start(self, candidate: Candidate, wait: float) -> float:
-        """What comes on top of that for a server that is not."""
+        """Returns the cost of loading a server and, without a snapshot, of filling its cache."""
         layout = self._layout(candidate)
         fills = layout is None or layout not in self._filled
         return self.load + fills * self._fill_per_wait * wait

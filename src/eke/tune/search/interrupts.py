@@ -8,7 +8,7 @@ from typing import Self
 
 
 class InterruptGate:
-    """Inside its block Ctrl-C waits for the next `opened`, and is dropped if none comes."""
+    """Inside its `with` block, Ctrl-C is held until the next `opened`, or else dropped."""
 
     def __init__(self) -> None:
         self._open = self._waiting = self._installed = False

@@ -1,10 +1,7 @@
-"""Spends a budget on the trials that teach most, then confirms the leader on fresh ones.
-
-It reaches llama.cpp and the clock only through a `Bench`.
-"""
+"""Spends a budget on the most informative trials, then confirms the leader on fresh ones."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Protocol
 
 from eke.errors import EkeError, EngineError
@@ -15,7 +12,7 @@ from eke.tune.search.confirmation import Confirmation
 from eke.tune.search.costs import Costs
 from eke.tune.search.evidence import Evidence, Past
 from eke.tune.search.interrupts import InterruptGate
-from eke.tune.search.outcome import Ladder, Outcome, Step
+from eke.tune.search.outcome import Ladder, Outcome
 from eke.tune.space.candidate import Candidate
 from eke.tune.space.changes import Change
 from eke.tune.space.guide import Guide, Objection
@@ -26,45 +23,33 @@ _CONFIRMING_SHARE = 0.3  # of the budget, unless two pairs take more
 # turn is stopped only when it looks hung.
 _FIRST_PATIENCE, _LATER_PATIENCE = 1.6, 10
 
-# Takes settings, and whether they are about to be confirmed. None is a pass.
-Validate = Callable[[Candidate, bool], Objection | None]
-
 
 class Bench(Protocol):
     def trial(
         self, candidate: Candidate, patience: float | None, reserve: float, purpose: str
     ) -> Trial:
-        """One turn of `patience` seconds at most, leaving `reserve` seconds of the budget."""
+        """Times a turn of `patience` seconds at most, leaving `reserve` seconds of the budget."""
 
     def remaining(self) -> float:
-        """Seconds left of the budget."""
+        """Returns the seconds that are left of the budget."""
 
 
+@dataclass
 class Search:
-    def __init__(
-        self,
-        bench: Bench,
-        baseline: Candidate,
-        changes: Callable[[Candidate], Iterable[Change]],
-        on_step: Callable[[Step], None] = lambda step: None,
-        *,
-        guide: Guide | None = None,
-        validate: Validate = lambda candidate, final: None,
-        earlier: Sequence[Sequence[Past]] = (),
-        quick: bool = False,
-        on_start: Callable[[Coverage], None] = lambda coverage: None,
-        on_lead: Callable[[Change, Estimate], None] = lambda change, gain: None,
-    ) -> None:
-        self.bench, self.baseline, self.changes = bench, baseline, changes
-        self.on_step, self.on_start, self.on_lead = on_step, on_start, on_lead
-        self.guide, self.validate, self.earlier, self.quick = (
-            guide or Guide(),
-            validate,
-            earlier,
-            quick,
-        )
-        self.best = baseline  # the leader
-        self.steps: list[Step] = []
+    bench: Bench
+    baseline: Candidate
+    changes: Callable[[Candidate], Iterable[Change]]
+    _: KW_ONLY
+    guide: Guide = field(default_factory=Guide)
+    # It is told whether the candidate is about to be confirmed, and returns None for a pass.
+    validate: Callable[[Candidate, bool], Objection | None] = lambda candidate, final: None
+    earlier: Sequence[Sequence[Past]] = ()  # the trials of each session that this one resumes
+    quick: bool = False
+    on_start: Callable[[Coverage], None] = lambda coverage: None
+    on_lead: Callable[[Change, Estimate], None] = lambda change, gain: None
+
+    def __post_init__(self) -> None:
+        self.best = self.baseline  # the leader
         self.costs = Costs(self.guide)
         self._clock, self._gate = 0.0, InterruptGate()
         self._validated: set[Candidate] = set()
@@ -81,13 +66,10 @@ class Search:
                     self._lead()
             except KeyboardInterrupt:
                 outcome = replace(self._outcome(self.best, "accepted"), interrupted=True)
-        self.steps = list(outcome.steps)
-        for step in self.steps:
-            self.on_step(step)
         return outcome
 
     def _time_baseline(self) -> Trial:
-        while not (taken := (trial := self._trial(self.baseline, None, 0, "baseline")).measurement):
+        while not (turn := (trial := self._trial(self.baseline, None, 0, "baseline")).measurement):
             if trial.status == "out of time":
                 why = "" if "budget" in trial.detail or not trial.detail else f": {trial.detail}"
                 raise EkeError(
@@ -97,7 +79,7 @@ class Search:
             if not (safer := self.guide.step_down(self.baseline, trial.out_of_memory)):
                 raise EngineError(f"The baseline failed: {trial.detail}")
             self.baseline = self.best = safer
-        share = taken.t_tg / taken.wait_seconds
+        share = turn.t_tg / turn.wait_seconds
         self.evidence = evidence = Evidence(self.baseline, self.changes, self.guide, share)
         self.acquisition = Acquisition(evidence, self.costs, self.quick)
         evidence.offers(self.baseline)
@@ -116,20 +98,18 @@ class Search:
         self.on_start(self.acquisition.coverage(first.fill_seconds, first.turn_seconds, seconds))
         for change in self.evidence.offers(self.baseline):
             if change.required and self._try(change.candidate, change.label, 0, strict=False):
-                self.evidence.required = set(self.evidence.surrogate.effects(change.candidate))
+                self.evidence.required = self.evidence.effects(change.candidate)
         self._lead()
 
     def _search(self) -> Outcome | None:
-        """None if the winner fell out, so that another may take its place."""
+        """Returns None if the winner was ruled out, so that another may take its place."""
         while True:
             reserve = self._reserve()
             seconds = self.bench.remaining() - reserve
             choice = self.acquisition.choose(self.best, self._clock, seconds)
-            if (
-                self.acquisition.settled
-                and (plain := self.evidence.simplest(self.best)) != self.best
-            ):
-                choice = self.acquisition.choose(plain, self._clock, seconds)
+            simplest = self.evidence.simplest(self.best) if self.acquisition.settled else self.best
+            if simplest != self.best:
+                choice = self.acquisition.choose(simplest, self._clock, seconds)
             if not choice:
                 break
             self._try(*choice, reserve)
@@ -158,27 +138,27 @@ class Search:
         self.evidence.add(Past(candidate, trial, self._clock, patience), len(self.earlier))
 
     def _try(self, candidate: Candidate, purpose: str, reserve: float, strict: bool = True) -> bool:
-        evidence, patience = self.evidence, self._hung(candidate)
-        if strict and candidate not in evidence.taken and evidence.may_win(self.best):
+        evidence, patience = self.evidence, self._hang_limit(candidate)
+        if strict and candidate not in evidence.measured and evidence.may_win(self.best):
             patience = _FIRST_PATIENCE * evidence.wait(self.best) + 1
         trial = self._trial(candidate, patience, reserve, purpose)
-        if trial.status == "out of time" and candidate not in evidence.taken:
-            evidence.object(candidate, Objection("out of time", trial.detail))
+        if trial.status == "out of time" and candidate not in evidence.measured:
+            evidence.rule_out(candidate, Objection("out of time", trial.detail))
         self._add(candidate, trial, patience)
         return trial.status == "ok"
 
     def _fresh_turn(self, candidate: Candidate) -> Measurement | None:
         side = "without" if candidate == self.baseline else "with"
-        trial = self._trial(candidate, self._hung(candidate), 0, f"{side} {CONFIRMING}")
-        if trial.measurement or candidate != self.baseline:  # for the ladder: the choice is made
+        trial = self._trial(candidate, self._hang_limit(candidate), 0, f"{side} {CONFIRMING}")
+        if trial.measurement or candidate != self.baseline:  # only the ladder uses it
             self._add(candidate, trial, None)
         return trial.measurement
 
-    def _hung(self, candidate: Candidate) -> float:
+    def _hang_limit(self, candidate: Candidate) -> float:
         return _LATER_PATIENCE * max(map(self.evidence.wait, (candidate, self.best))) + 30
 
     def _lead(self) -> None:
-        """Makes the best candidate that passes the validate the leader."""
+        """Makes the best candidate that passes validation the leader."""
         evidence, before = self.evidence, self.best
         passing = (s for s in evidence.ranking() if evidence.may_win(s) and self._passes(s))
         self.best = next(passing, self.baseline)
@@ -194,13 +174,13 @@ class Search:
             objection = self.validate(candidate, final)
         self._validation_seconds = max(self._validation_seconds, before - self.bench.remaining())
         if objection:
-            self.evidence.object(candidate, objection)
+            self.evidence.rule_out(candidate, objection)
         else:
             self._validated.add(candidate)
         return not objection
 
     def _reserve(self) -> float:
-        """Time for the confirmation, and for a validate before it."""
+        """Returns the seconds to keep for the confirmation, and for the validation before it."""
         if self.best == self.baseline:
             return 0
         needs = Confirmation(self.evidence, self.costs, self.best, self.quick)
@@ -208,16 +188,16 @@ class Search:
         return max(2 * needs.price, wanted) + self.costs.load + self._validation_seconds
 
     def _winner(self) -> Candidate:
-        """If the search was cut short, fresh pairs may yet prove one change."""
+        """A search that was cut short keeps one unsure change, which fresh pairs may yet prove."""
         evidence = self.evidence
         winner = evidence.simplest(self.best)
         if winner == self.baseline and not self.acquisition.settled:
             winner = evidence.simplest(self.best, keep_one=True)
         if winner == self.baseline:
             return winner
-        if winner not in evidence.taken:
+        if winner not in evidence.measured:
             self._try(winner, "the leader, simplified", 0, strict=False)
-        return winner if winner in evidence.taken and self._passes(winner) else self.best
+        return winner if winner in evidence.measured and self._passes(winner) else self.best
 
     def _judged(self, confirmation: Confirmation) -> Outcome:
         """A winner that is not ahead stays all the same if the baseline may not win."""
@@ -236,19 +216,19 @@ class Search:
         self, top: Candidate, verdict: str, detail: str = "", baseline: Measurement | None = None
     ) -> Outcome:
         evidence, settled = self.evidence, self.acquisition.settled
-        baseline = baseline or typical(evidence.taken[self.baseline])
+        baseline = baseline or typical(evidence.measured[self.baseline])
         ladder, objection = Ladder(evidence, baseline), evidence.objection(top)
         steps = list(ladder.rungs(top, verdict, detail))
         for step in ladder.others(top, settled):
             if all(step.change.label != listed.change.label for listed in steps):
                 steps.append(step)
         return Outcome(
-            tuple(steps),
-            top,
-            baseline,
-            baseline if top == self.baseline else ladder.fitted(top),
-            None,
-            self.baseline,
+            steps=tuple(steps),
+            candidate=top,
+            baseline=baseline,
+            best=baseline if top == self.baseline else ladder.fitted(top),
+            gain=None,
+            start=self.baseline,
             settled=settled,
             objection=f"{objection.verdict}: {objection.detail}" if objection else None,
             drift=max(evidence.surrogate.paces()),

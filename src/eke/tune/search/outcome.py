@@ -1,10 +1,10 @@
-"""What a search found, and the ladder of single changes that leads there."""
+"""Reports what a search found, as a ladder of single changes from the baseline to the winner."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from eke.measure import Measurement
-from eke.measure.stats import Estimate, estimate, typical
+from eke.measure.stats import Estimate, typical
 from eke.settings import Settings
 from eke.tune.search.evidence import Evidence
 from eke.tune.space.candidate import Candidate
@@ -28,11 +28,11 @@ class Step:
 
     @property
     def gain(self) -> Estimate | None:
-        return self.fitted_gain or (estimate(gains(self.pairs)) if self.pairs else None)
+        return self.fitted_gain
 
     @property
     def measurement(self) -> Measurement | None:
-        return self.fitted or (typical([after for _, after in self.pairs]) if self.pairs else None)
+        return self.fitted
 
 
 @dataclass(frozen=True)
@@ -57,15 +57,12 @@ class Outcome:
         return self.start.settings
 
 
-def gains(pairs: Iterable[Pair]) -> list[float]:
-    return [before.wait_seconds / after.wait_seconds for before, after in pairs]
-
-
 class Ladder:
     """Its figures are scaled to the machine's pace at the moment when `baseline` was measured."""
 
     def __init__(self, evidence: Evidence, baseline: Measurement) -> None:
         self.evidence, self.surrogate, self.baseline = evidence, evidence.surrogate, baseline
+        self.effects = evidence.effects
 
     def rungs(self, top: Candidate, verdict: str, detail: str = "") -> Iterator[Step]:
         below = self.evidence.baseline
@@ -75,33 +72,30 @@ class Ladder:
             below = change.candidate
 
     def others(self, top: Candidate, settled: bool) -> Iterator[Step]:
-        """The other changes to `top`, then those that failed on the way to it."""
-        evidence, mine = self.evidence, set(self.surrogate.effects(top))
+        """Yields the other changes to `top`, then those that failed on the way to it."""
+        evidence, mine = self.evidence, self.effects(top)
         for change in evidence.offers(top):
-            if not mine.issuperset(self.surrogate.effects(change.candidate)):
+            if self.effects(change.candidate) - mine:
                 yield self._judged(top, change, settled)
         for candidate, why in evidence.objections.items():
-            if candidate in evidence.origin and not mine.issuperset(
-                self.surrogate.effects(candidate)
-            ):
+            if candidate in evidence.origin and self.effects(candidate) - mine:
                 yield Step(evidence.origin[candidate][1], why.verdict, detail=why.detail)
 
     def _judged(self, top: Candidate, change: Change, settled: bool) -> Step:
         evidence, candidate = self.evidence, change.candidate
         if why := evidence.objection(candidate):
-            if candidate in evidence.taken:
+            if candidate in evidence.measured:
                 return self._step(top, change, why.verdict, why.detail)
             return Step(change, why.verdict, detail=why.detail)
         for other, why in evidence.objections.items():
-            if why.verdict == "failed" and self._label(other) == change.label:
+            origin = evidence.origin.get(other)
+            if why.verdict == "failed" and origin and origin[1].label == change.label:
                 return Step(change, why.verdict, detail=why.detail)
         if evidence.untried(candidate):
             return Step(change, "not tried" if settled else "out of time")
-        new = set(self.surrogate.effects(candidate)) - set(self.surrogate.effects(top))
-        if not any(new.issubset(self.surrogate.effects(other)) for other in evidence.taken):
-            stops = (
-                why for s, why in evidence.stopped.items() if new & set(self.surrogate.effects(s))
-            )
+        new = self.effects(candidate) - self.effects(top)
+        if not any(new <= self.effects(other) for other in evidence.measured):
+            stops = (why for other, why in evidence.stopped.items() if new & self.effects(other))
             if details := evidence.stopped.get(candidate) or next(stops, None):
                 return Step(change, "too slow", detail=details[-1])
         step = self._step(top, change, "no clear gain")
@@ -110,32 +104,25 @@ class Ladder:
             return replace(step, detail="ahead, but a change must be 99% sure")
         return replace(step, verdict="slower") if high < 1 else step
 
-    def _label(self, candidate: Candidate) -> str | None:
-        origin = self.evidence.origin.get(candidate)
-        return origin[1].label if origin else None
-
     def _step(self, below: Candidate, change: Change, verdict: str, detail: str = "") -> Step:
-        taken = self.evidence.taken
-        pairs = tuple(zip(taken.get(below, ()), taken.get(change.candidate, ()), strict=False))
+        turns = (self.evidence.measured.get(side, ()) for side in (below, change.candidate))
+        pairs = tuple(zip(*turns, strict=False))
         gain = self.surrogate.gain(below, change.candidate)
         return Step(change, verdict, pairs, detail, gain, self.fitted(change.candidate, below))
 
     def fitted(self, candidate: Candidate, below: Candidate | None = None) -> Measurement:
-        """Prefill and decode share the wait as they did in the trials most like these settings,
-        above all in what sets them apart from `below`."""
-        taken, mine = self.evidence.taken, set(self.surrogate.effects(candidate))
-        new = mine - set(self.surrogate.effects(below or candidate))
+        """Splits the predicted wait between prefill and decode as in the most similar trials.
+        Those that share the candidate's difference from `below` count as the most similar."""
+        measured, mine = self.evidence.measured, self.effects(candidate)
+        new = mine - self.effects(below or candidate)
 
-        def unlikeness(other: Candidate) -> tuple[int, int]:
-            its = set(self.surrogate.effects(other))
+        def distance(other: Candidate) -> tuple[int, int]:
+            its = self.effects(other)
             return len(new - its), len(mine ^ its)
 
-        alike = typical(taken[min(taken, key=unlikeness)])
-        wait = (
-            self.baseline.wait_seconds
-            / self.surrogate.gain(self.evidence.baseline, candidate).value
-        )
-        scale = wait / alike.wait_seconds
+        alike = typical(measured[min(measured, key=distance)])
+        gain = self.surrogate.gain(self.evidence.baseline, candidate).value
+        scale = self.baseline.wait_seconds / gain / alike.wait_seconds
         return replace(
             alike,
             t_pp=alike.t_pp * scale,
@@ -145,23 +132,18 @@ class Ladder:
         )
 
     def _path(self, start: Candidate, top: Candidate) -> list[Change]:
-        """Changes that each bring `start` nearer to `top`: measured ones first, then by gain."""
-        goal = set(self.surrogate.effects(top))
-
-        def distance(candidate: Candidate) -> int:
-            return len(goal ^ set(self.surrogate.effects(candidate)))
+        """Finds changes that lead from `start` to `top`: measured ones first, then by gain."""
+        goal = self.effects(top)
 
         def order(change: Change) -> tuple[bool, float]:
             gain, _ = self.surrogate.advantage(start, change.candidate)
-            return change.candidate not in self.evidence.taken, -gain
+            return change.candidate not in self.evidence.measured, -gain
 
-        offered = self.evidence.offers(start)
-        nearer = [c for c in offered if distance(c.candidate) < distance(start)]
-        reached = [set(self.surrogate.effects(change.candidate)) for change in nearer]
+        offers, distance = self.evidence.offers(start), len(goal ^ self.effects(start))
+        nearer = [c for c in offers if len(goal ^ self.effects(c.candidate)) < distance]
+        reached = [self.effects(change.candidate) for change in nearer]
         # A change that only comes along with another is no step of its own.
-        whole = (
-            c for c, its in zip(nearer, reached, strict=True) if not any(its < r for r in reached)
-        )
+        whole = (c for c in nearer if not any(self.effects(c.candidate) < r for r in reached))
         for change in sorted(whole, key=order):
             if change.candidate == top:
                 return [change]
@@ -170,7 +152,7 @@ class Ladder:
         return []
 
     def _trail(self, top: Candidate) -> list[Change]:
-        """The way by which the search first came there."""
+        """Returns the changes by which the search first reached `top`."""
         if top not in self.evidence.origin:
             return []
         below, change = self.evidence.origin[top]

@@ -1,8 +1,8 @@
-"""What all trials so far say about every candidate's time, tried or not.
+"""Predicts every candidate's time, tried or not, from all the trials so far.
 
-A Gaussian process over the logarithm of the wait. Each setting that differs from the baseline adds
-an effect, two settings may interact in proportion to the size of their effects, and the machine's
-own speed is a random walk. The sizes of the noise and of that walk are learned from the trials.
+It is a Gaussian process over the logarithm of the wait. Each setting that differs from the baseline
+adds an effect, two settings may interact in proportion to the size of their effects, and the
+machine's own speed is a random walk. The sizes of the noise and the walk are learned from trials.
 """
 
 import itertools
@@ -22,8 +22,8 @@ Array = NDArray[np.float64]
 
 _INTERACTION = 4.0
 _OUTLIER = 2.5  # standard deviations from what the other trials predict
-_OWN = 0.004  # what is particular to one candidate
-PER_LOAD = 0.012  # what stays the same until a server is loaded again
+_OWN = 0.004  # the deviation that belongs to one candidate alone
+PER_LOAD = 0.012  # the noise that stays the same until a server is loaded again
 # A turn's noise, and the walk over 100 seconds: the values tried, and the likeliest before a trial.
 _GRID = np.log(
     list(itertools.product((0.005, 0.015, 0.03, 0.05, 0.08, 0.15), (0.002, 0.01, 0.04, 0.15)))
@@ -44,7 +44,7 @@ class Observation:
 
 @dataclass(frozen=True)
 class Posterior:
-    """Relative log waits. The last entry is the machine's pace now, to add to each."""
+    """Holds relative log waits. Add the last entry, the machine's present pace, to each."""
 
     mean: Array
     covariance: Array
@@ -57,7 +57,7 @@ class Surrogate:
         self.noise, self.walk = (float(x) for x in np.exp(_USUAL))
         self._effects: dict[tuple[str, object], int] = {}
         self._restated: set[tuple[str, object]] = set()
-        self._known: dict[Candidate, tuple[int, ...]] = {}
+        self._known: dict[Candidate, frozenset[int]] = {}
         self._inherits: list[list[int]] = []  # for each effect, itself and those it is a step from
         self._means: list[float] = []
         self._spreads: list[float] = []
@@ -66,18 +66,13 @@ class Surrogate:
         self._loadings, self._columns = np.zeros((0, 0)), dict[str, Array]()
         self._outliers = np.zeros(0)  # more variance for the trials that the others contradict
 
-    def differences(self, candidate: Candidate) -> list[tuple[str, object]]:
-        others = (
-            pair for pair in candidate.values.items() if pair[1] != self.baseline.values[pair[0]]
-        )
-        return [difference for difference in others if difference not in self._restated]
-
     def expect(self, change: Change, weight: float = 1) -> None:
-        """Takes the change's rule of thumb for each of its settings not met before."""
+        """Takes the change's rule of thumb as the prior for each of its settings that is new."""
         if change.candidate in self._known:
             return
         self._restated.update(change.restates)
-        differences = self.differences(change.candidate)
+        usual = self._restated.union(self.baseline.values.items())
+        differences = [pair for pair in change.candidate.values.items() if pair not in usual]
         new = [difference for difference in differences if difference not in self._effects]
         for name, value in new:
             before = self._effects.get((name, (change.near or self.baseline).values[name]))
@@ -87,15 +82,15 @@ class Surrogate:
             self._spreads.append(weight * change.spread / math.sqrt(len(new)))
             self._surprises.append(0)
             self._solved = None
-        self._known[change.candidate] = tuple(self._effects[d] for d in differences)
+        self._known[change.candidate] = frozenset(self._effects[d] for d in differences)
 
-    def effects(self, candidate: Candidate) -> tuple[int, ...]:
-        if (known := self._known.get(candidate)) is not None:
-            return known
-        self.expect(Change("", candidate, expected=-0.03, spread=0.08))
+    def effects(self, candidate: Candidate) -> frozenset[int]:
+        """Returns a number for each way in which the candidate differs from the baseline."""
+        if candidate not in self._known:
+            self.expect(Change("", candidate, expected=-0.03, spread=0.08))
         return self._known[candidate]
 
-    def see(self, observation: Observation) -> None:
+    def observe(self, observation: Observation) -> None:
         self.effects(observation.candidate)
         self.observations.append(observation)
         self._outliers, self._columns = np.append(self._outliers, 0), {}
@@ -127,20 +122,20 @@ class Surrogate:
         return self._prior_mean(indices) + self._kernel(indices, seen) @ weights
 
     def gain(self, before: Candidate, after: Candidate) -> Estimate:
-        """With the interval that holds 95% of the surrogate."""
+        """Returns the speed-up with its 95% credible interval."""
         mean, deviation = self.advantage(before, after)
         interval = math.exp(mean - 1.96 * deviation), math.exp(mean + 1.96 * deviation)
-        new = set(self.effects(after)) - set(self.effects(before))
-        turns = sum(new <= set(self.effects(s.candidate)) for s in self.observations)
+        new = self.effects(after) - self.effects(before)
+        turns = sum(new <= self.effects(s.candidate) for s in self.observations)
         return Estimate(math.exp(mean), interval, turns)
 
     def advantage(self, before: Candidate, after: Candidate) -> tuple[float, float]:
-        """The logarithm of the gain, and its standard deviation."""
+        """Returns the logarithm of the gain, and its standard deviation."""
         posterior, sign = self.posterior([before, after]), np.array([1, -1, 0])
         return float(sign @ posterior.mean), math.sqrt(max(0, sign @ posterior.covariance @ sign))
 
     def next_noise(self, candidate: Candidate) -> float:
-        """Of one more turn. A server that has run many has little more to say."""
+        """Returns the noise of one more turn. Each turn on the same load adds less information."""
         last = self.observations[-1]
         running = candidate == last.candidate
         turns = sum(s.load == last.load for s in self.observations) if running else 0
@@ -148,7 +143,7 @@ class Surrogate:
         return 1 / math.sqrt(after - before)
 
     def paces(self) -> list[float]:
-        """How much slower than at its fastest the machine was at each trial of the last session."""
+        """Returns the machine's slowdown from its fastest, at each trial of the last session."""
         _, _, weights = self._solve()
         mine = self._column("session") == self.observations[-1].session
         walked = (self.walk**2 * self._walk_kernel() @ weights)[mine]
@@ -175,7 +170,7 @@ class Surrogate:
         return np.asarray(rows @ self._loadings @ np.array(self._means))
 
     def _variances(self) -> Array:
-        """An effect that has proved larger than its rule of thumb allowed is free to be so."""
+        """The prior widens for an effect that has proved larger than its rule of thumb."""
         return np.square(self._spreads) + np.square(self._surprises) / 2
 
     def _kernel(self, a: Array, b: Array) -> Array:
@@ -187,12 +182,11 @@ class Surrogate:
 
     def _walk_kernel(self) -> Array:
         clocks, sessions = self._column("clock"), self._column("session")
-        return np.asarray(
-            np.equal.outer(sessions, sessions) * np.minimum.outer(clocks, clocks) / 100
-        )
+        same_session = np.equal.outer(sessions, sessions)
+        return np.asarray(same_session * np.minimum.outer(clocks, clocks) / 100)
 
     def _fixed_part(self) -> tuple[Array, Array, Array]:
-        """The trials' indicators, their covariance without noise or walk, and their residuals."""
+        """Returns the trials' indicators, covariance without noise or walk, and residuals."""
         seen = self._indicators([observation.candidate for observation in self.observations])
         loads, sessions = self._column("load"), self._column("session")
         covariance = self._kernel(seen, seen) + np.equal.outer(sessions, sessions)
@@ -209,7 +203,7 @@ class Surrogate:
         return self._solved
 
     def _extended(self, seen: Array, inverse: Array) -> tuple[Array, Array, Array]:
-        """The solution with the last observation added, without inverting again."""
+        """Adds the last observation to the solution, without inverting the matrix again."""
         last = self.observations[-1]
         seen = np.vstack([seen, self._indicators([last.candidate])])
         walked = self.walk**2 * np.minimum(self._column("clock"), last.clock) / 100

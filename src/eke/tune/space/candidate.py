@@ -1,4 +1,4 @@
-"""A point in the search: settings, and choices that become settings once they are planned."""
+"""A candidate is a point in the search: settings, and choices that a plan turns into settings."""
 
 import functools
 from collections.abc import Mapping
@@ -31,12 +31,13 @@ class Candidate:
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Candidate":
-        settings = Settings.from_stored({k: v for k, v in stored.items() if k not in _CHOICES})
-        return cls(settings, **{name: stored[name] for name in _CHOICES})
+        settings = {name: value for name, value in stored.items() if name not in _CHOICES}
+        settings.setdefault("kernels", "stock")  # the first release had no others for the weights
+        return cls(Settings.from_stored(settings), **{name: stored[name] for name in _CHOICES})
 
     @functools.cached_property
     def values(self) -> dict[str, Any]:
-        """Its settings and its choices by name, in the form that the history holds."""
+        """Returns its settings and choices by name, in the form that the history holds."""
         return self.settings.stored() | {name: getattr(self, name) for name in _CHOICES}
 
     def but(self, **changes: Any) -> "Candidate":
@@ -46,16 +47,10 @@ class Candidate:
 
     @functools.cached_property
     def _hash(self) -> int:  # the search looks candidates up all the time
-        return hash(tuple(self.values.values()))
+        return hash((self.settings, *(getattr(self, name) for name in _CHOICES)))
 
     def __hash__(self) -> int:
         return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Candidate) and (self._hash, self.values) == (
-            other._hash,
-            other.values,
-        )
 
 
 _CHOICES = [field.name for field in fields(Candidate)[1:]]
@@ -63,7 +58,7 @@ _CHOICES = [field.name for field in fields(Candidate)[1:]]
 
 @dataclass(frozen=True)
 class Setup:
-    """What a server is started with."""
+    """A server is started with these."""
 
     engine: Engine
     model: Model

@@ -1,4 +1,4 @@
-"""The changes that any machine has: kernels, attention, cache types, threads and batch sizes.
+"""Proposes the changes that suit any machine: kernels, attention, caches, threads and batches.
 
 Their expected gains are rules of thumb. They order the first trials, and measurements replace them.
 """
@@ -25,14 +25,14 @@ _CACHES = {
 class Change:
     label: str
     candidate: Candidate  # with the change made
-    lossy: bool = False
-    required: bool = False  # the user asked for it, so it stays even if it is no faster
-    # Before any trial: the logarithm of its gain, give or take the spread, in the phase that it
+    # The prior is the logarithm of its gain, give or take the spread, in the phase that it
     # acts on. The gain is over `near`, or else over the baseline's value of what it changes.
     expected: float = 0
     spread: float = 0.15
     phase: Literal["prefill", "decode", "both"] = "both"
     near: Candidate | None = None
+    lossy: bool = False
+    required: bool = False  # the user asked for it, so it stays even if it is no faster
     restates: tuple[tuple[str, object], ...] = ()  # fields and values that only spell a default out
 
     @property
@@ -60,36 +60,22 @@ class CommonChanges:
 
     def changes(self, best: Candidate) -> Iterator[Change]:
         """Each differs from `best` in one respect, and some go back to the default."""
-        kinds = (
-            self._quota,
-            self._ops,
-            self._attention,
-            self._cache,
-            self._pair,
-            self._threads,
-            self._batches,
-        )
-        if (
-            best.settings.cache_v == "f16"
-            and best.settings.cache_k == "q8_0"
-            and "cache_v" not in self.fixed
-        ):
+        paired = (best.settings.cache_k, best.settings.cache_v) == ("q8_0", "f16")
+        if paired and "cache_v" not in self.fixed:
             # Both are undone at once, or doubt about an untimed half would cost the whole.
             neither = best.but(flash_attn=None, cache_k=None, cache_v=None)
-            undo = Change("the usual attention and cache", neither)
-            others = [*self._quota(best), *self._ops(best), undo]
-            others += [*self._threads(best), *self._batches(best)]
-            return (change for change in others if change.candidate != best)
-        return (change for kind in kinds for change in kind(best) if change.candidate != best)
+            attention = [Change("the usual attention and cache", neither)]
+        else:
+            attention = [*self._attention(best), *self._cache(best), *self._pair(best)]
+        found = [*self._quota(best), *self._ops(best), *attention]
+        found += [*self._threads(best), *self._batches(best)]
+        return (change for change in found if change.candidate != best)
 
     def _quota(self, best: Candidate) -> Iterator[Change]:
-        over = (
-            min(best.settings.threads or self.default_threads, self.default_threads) > self.threads
-        )
-        if over and not self.fixed & {"threads", "threads_batch"}:
+        in_use = min(best.settings.threads or self.default_threads, self.default_threads)
+        if in_use > self.threads and not self.fixed & {"threads", "threads_batch"}:
             quota = best.but(threads=self.cores, threads_batch=self.cores)
-            label = f"{_threads(self.cores)}, as the quota allows"
-            yield Change(label, quota, expected=1, spread=0.6)
+            yield Change(f"{_threads(self.cores)}, as the quota allows", quota, 1, 0.6)
 
     def _ops(self, best: Candidate) -> Iterator[Change]:
         free = self.repacks and "no_repack" not in self.fixed
@@ -99,7 +85,7 @@ class CommonChanges:
         elif self.ops:
             ours = best.but(kernels="eke", no_repack=None if free else best.settings.no_repack)
             label, required = "eke's kernels for the weights", self.ops_required
-            yield Change(label, ours, False, required, expected=0.45, spread=0.4)
+            yield Change(label, ours, 0.45, 0.4, required=required)
         if free and not self.ops_required:
             # Repacking helps small batches, and slows the prefill on some CPUs.
             other = best.but(kernels="stock", no_repack=None if best.settings.no_repack else True)
@@ -107,28 +93,23 @@ class CommonChanges:
             yield Change(label, other, spread=0.25)
 
     def _flash_is_on(self, best: Candidate) -> bool:
-        if best.settings.attention == "eke":
-            return True
-        return (
-            best.settings.flash_attn == "on" if best.settings.flash_attn else self.flash_by_default
-        )
+        flash = "on" if best.settings.attention == "eke" else best.settings.flash_attn
+        return flash == "on" if flash else self.flash_by_default
 
     def _with_flash(self, best: Candidate, on: bool) -> Candidate:
-        """The engine's own choice is left to it."""
+        """Sets -fa only where it differs from what the engine would choose."""
         if "flash_attn" in self.fixed:
             return best
-        explicit: Literal["on", "off"] = "on" if on else "off"
-        return best.but(flash_attn=None if on == self.flash_by_default else explicit)
+        return best.but(flash_attn=None if on == self.flash_by_default else "on" if on else "off")
 
     def _attention(self, best: Candidate) -> Iterator[Change]:
         split = best.settings.fa_head_split if "fa_head_split" in self.fixed else None
         stock = best.but(attention="stock", fa_head_split=split)
         if best.settings.attention != "eke" and self.kernel:
             ours = self._with_flash(best, True).but(attention="eke")
-            required = self.kernel_required
-            yield Change("eke's attention kernel", ours, False, required, expected=0.4, spread=0.4)
+            yield Change("eke's attention kernel", ours, 0.4, 0.4, required=self.kernel_required)
         if best.settings.attention == "eke":
-            yield from self._partition(best)
+            yield from self._head_split(best)
             if self.kernel_required:
                 return
             yield Change("stock attention", stock)
@@ -148,9 +129,9 @@ class CommonChanges:
         free = not self.fixed & {"flash_attn", "cache_k", "cache_v"} and "q8_0" in self.cache_types
         if free and self.cpu_attends and not self.kernel and not best.settings.cache_k:
             both = self._with_flash(best, False).but(cache_k="q8_0", cache_v="f16")
-            yield Change("flash attention off with K in q8_0", both, True, expected=0.2, spread=0.6)
+            yield Change("flash attention off with K in q8_0", both, 0.2, 0.6, lossy=True)
 
-    def _partition(self, best: Candidate) -> Iterator[Change]:
+    def _head_split(self, best: Candidate) -> Iterator[Change]:
         threads = best.settings.threads_batch or best.settings.threads or self.default_threads
         applies = threads > 1 and self.kv_heads and self.kv_heads % threads == 0
         if "fa_head_split" in self.fixed:
@@ -159,8 +140,7 @@ class CommonChanges:
             yield Change("the kernel's split by head", best.but(fa_head_split=None))
         elif applies:
             by_token = best.but(fa_head_split=False)
-            label = "the kernel's split by token"
-            yield Change(label, by_token, expected=-0.02, spread=0.06, phase="prefill")
+            yield Change("the kernel's split by token", by_token, -0.02, 0.06, "prefill")
 
     def _cache(self, best: Candidate) -> Iterator[Change]:
         if self.fixed & {"cache_k", "cache_v"}:
@@ -186,12 +166,9 @@ class CommonChanges:
         # Prefill is bound by arithmetic and may gain from SMT; decode by memory, and may want less.
         for count in dict.fromkeys((self.threads, cores)):
             if count != prefill and "threads_batch" not in self.fixed:
-                changed = best.but(threads_batch=None if count == default else count)
-                if best.settings.threads:
-                    changed = best.but(threads_batch=count)
-                yield Change(
-                    f"{_threads(count)} for prefill", changed, spread=0.12, phase="prefill"
-                )
+                implied = count == default and not best.settings.threads
+                changed = best.but(threads_batch=None if implied else count)
+                yield Change(f"{_threads(count)} for prefill", changed, 0, 0.12, "prefill")
 
         def decoding(count: int) -> Candidate:
             if count == default and "threads_batch" not in self.fixed:
@@ -228,7 +205,7 @@ class CommonChanges:
             for size, near in self._ubatches(start, _UBATCH_RANGE[1] if free_batch else batch):
                 changed, beside = with_ubatch(size), with_ubatch(near)
                 gain = 0.03 if size > start else -0.03
-                yield Change(f"ubatch {size}", changed, False, False, gain, 0.12, "prefill", beside)
+                yield Change(f"ubatch {size}", changed, gain, 0.12, "prefill", beside)
         # A batch is how much of a prompt the server hands over at once.
         ubatch = best.settings.ubatch or start
         for size in (ubatch, DEFAULT_BATCH, 4 * DEFAULT_BATCH) if free_batch else ():
@@ -237,7 +214,7 @@ class CommonChanges:
                 yield Change(f"batch {size}", changed, spread=0.04, phase="prefill")
 
     def _ubatches(self, start: int, most: int) -> Iterator[tuple[int, int]]:
-        """Each size, and its neighbour on the way from `start`."""
+        """Yields each size, and its neighbour on the way from `start`."""
         size = start
         while size < self.prompt and size * 2 <= min(most, _UBATCH_RANGE[1]):
             yield size * 2, size

@@ -1,4 +1,4 @@
-"""The changes to speculative decoding."""
+"""Proposes changes to speculative decoding."""
 
 import itertools
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _SHORTEST_REPLY = 16  # in which drafts can show a gain
 def drafting(
     best: Candidate, resolved: Resolved, inventory: Inventory, workload: Workload
 ) -> Iterator[Change]:
-    """A kind that the user's words name stays. What they leave open about it is searched."""
+    """A kind of speculation that the user named stays. Only its open settings are searched."""
     engine, given = inventory.engines[best.engine], speculation.kind_of(best.settings)
     if workload.generate < _SHORTEST_REPLY:
         return
@@ -32,7 +32,7 @@ def drafting(
         for cache in (None, "q8_0", "q4_0"):
             label, other = f"{cache or 'f16'} draft cache", best.but(draft_cache=cache)
             near = best.but(draft_cache="q8_0") if cache == "q4_0" else None
-            yield Change(label, other, False, False, -0.04, 0.1, "decode", near)
+            yield Change(label, other, -0.04, 0.1, "decode", near)
 
 
 def _kinds(
@@ -41,25 +41,20 @@ def _kinds(
     engine, inputs = inventory.engines[best.engine], resolved.inputs
     plain = best.but(speculation=None, draft=None, draft_depth=None, draft_cache=None)
     yield Change("no speculation", plain)
-    if (
-        inputs.anatomy.trunk < inputs.layers
-        and speculation.offers(engine, MTP)
-        and best.speculation != MTP
-    ):
-        yield Change("MTP", plain.but(speculation=MTP), False, False, 0.3, 0.3, "decode")
+    has_mtp_layers = inputs.anatomy.trunk < inputs.layers
+    if has_mtp_layers and speculation.offers(engine, MTP) and best.speculation != MTP:
+        yield Change("MTP", plain.but(speculation=MTP), 0.3, 0.3, "decode")
     for index, draft in enumerate(inventory.drafts):
         if best.draft != index:
             other = plain.but(speculation=DRAFT, draft=index)
-            yield Change(f"draft model {draft.path.name}", other, False, False, 0.1, 0.35, "decode")
+            yield Change(f"draft model {draft.path.name}", other, 0.1, 0.35, "decode")
     gain, spread = {"edit": (0.4, 0.5), "chat": (0, 0.08)}.get(workload.kind, (0.03, 0.2))
     near = None
     for kind in NGRAMS:
         if speculation.offers(engine, kind):
             other = plain.but(speculation=kind)
             if best.speculation != kind:
-                yield Change(
-                    f"{kind} speculation", other, False, False, gain, spread, "decode", near
-                )
+                yield Change(f"{kind} speculation", other, gain, spread, "decode", near)
             if near is None:  # the other kinds gain or lose much as the first does
                 near, gain, spread = other, -0.01, spread / 2
 
@@ -81,4 +76,4 @@ def _depths(best: Candidate, engine: Engine, kind: str) -> Iterator[Change]:
         for near, depth in itertools.pairwise(side):
             gain = 0.04 if abs(depth - 4) < abs(near - 4) and kind not in NGRAMS else -0.04
             other, beside = with_depth(depth), with_depth(near)
-            yield Change(f"draft depth {depth}", other, False, False, gain, 0.1, "decode", beside)
+            yield Change(f"draft depth {depth}", other, gain, 0.1, "decode", beside)

@@ -1,4 +1,4 @@
-"""The changes to where a model runs, and to which engine and weights run it."""
+"""Proposes changes to where a model runs, and to which engine and weights run it."""
 
 import math
 from collections.abc import Iterator
@@ -8,21 +8,18 @@ from eke.tune.space.changes import Change
 from eke.tune.space.resolve import Inventory, Resolved
 
 
-def rivals(best: Candidate, inventory: Inventory) -> Iterator[Change]:
+def engines_and_weights(best: Candidate, inventory: Inventory) -> Iterator[Change]:
     first = inventory.engines[0].support.features
     for index, engine in enumerate(inventory.engines):
-        gain = 0.15 * max(
-            -3, min(3, len(engine.support.features - first) - len(first - engine.support.features))
-        )
+        more_features = len(engine.support.features) - len(first)
+        gain = 0.15 * max(-3, min(3, more_features))
         gain += bool(engine.gpus) - bool(inventory.engines[0].gpus)
         other = best.but(engine=index, backend=None)
         yield Change(f"engine {engine.path}", other, expected=gain, spread=0.4)
     for index, model in enumerate(inventory.models):
         smaller = math.log(inventory.models[0].weights_bytes / model.weights_bytes)
-        other = best.but(weights=index)
-        yield Change(
-            f"weights {model.path.name}", other, smaller >= 0 and index > 0, False, 0.2 * smaller
-        )
+        other, lossy = best.but(weights=index), smaller >= 0 and index > 0
+        yield Change(f"weights {model.path.name}", other, expected=0.2 * smaller, lossy=lossy)
 
 
 def placements(
@@ -36,11 +33,10 @@ def placements(
     if not {"gpu_layers", "n_cpu_moe"} <= fixed and (spills or not resolved.whole or len(gpus) > 1):
         ways["planned"] = "eke plan's placement"
     if inputs.has_experts and not resolved.whole and "n_cpu_moe" not in fixed:
+        ways["planned"] = "experts in RAM"
         if inputs.rig.capabilities.expert_cache and "moe_cache_mib" not in fixed:
             ways["planned"] = "experts in RAM, with a cache on the GPU"
             ways["no expert cache"] = "experts in RAM"
-        else:
-            ways["planned"] = "experts in RAM"
         if "gpu_layers" not in fixed:
             ways["whole layers"] = "whole layers on the GPU, experts and all"
     for way, label in ways.items():
@@ -88,4 +84,4 @@ def devices(
     if any(gpu.name.startswith("HTP") for gpu in gpus) and "hexagon_head_split" not in fixed:
         for split, label in ((None, "by head"), (False, "by token")):
             other = best.but(hexagon_head_split=split)
-            yield Change(f"Hexagon's split {label}", other, False, False, -0.1, 0.2, "prefill")
+            yield Change(f"Hexagon's split {label}", other, -0.1, 0.2, "prefill")

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 from eke.engine import Engine
 from eke.engine.args import speculation
@@ -23,12 +22,13 @@ from eke.settings import SPEED_ONLY, Settings
 from eke.tune.space.candidate import Candidate, Setup
 
 RigKey = tuple[int, str | None, str | None]  # a candidate's engine, backend and servers
-_LEANS = (3, 2, 1.5, 1.25, 1.1)
+_LEANS = (3, 2, 1.5, 1.25, 1.1)  # how much more than its share one GPU may get
+_SPEED_ONLY = dict.fromkeys((*SPEED_ONLY, "no_repack"))  # no plan depends on these
 
 
 @dataclass(frozen=True)
 class Inventory:
-    """All that a run may choose from."""
+    """Holds everything that a run may choose from."""
 
     engines: Sequence[Engine]
     models: Sequence[Model]
@@ -49,15 +49,15 @@ class Resolved:
 
     @property
     def shortfall(self) -> str | None:
-        """Where the memory margin is not kept with the context full."""
-        tight = next((usage for usage in self.usages if not usage.fits), None)
-        if tight is None:
-            return None
-        return f"{tight.device.name} is {-tight.room / MIB:.0f} MiB short of its margin"
+        """Names the first device that would lose its memory margin with the context full."""
+        for usage in self.usages:
+            if not usage.fits:
+                return f"{usage.device.name} is {-usage.room / MIB:.0f} MiB short of its margin"
+        return None
 
     @property
     def whole(self) -> bool:
-        """Whether GPUs hold all of it."""
+        """Tells whether GPUs hold the whole model."""
         return is_whole(self.inputs, offload_of(self.inputs, self.planned))
 
     @property
@@ -70,29 +70,28 @@ class Resolver:
     def __init__(self, inventory: Inventory) -> None:
         self.inventory = inventory
         self.engine_spills = False  # whether --fit left layers to the CPU, which a plan may not
-        self._resolve = functools.cache(self._work_out)
+        self._resolve = functools.cache(self._plan)
         self._inputs = functools.cache(self._read_inputs)
 
     def resolve(self, candidate: Candidate) -> Resolved:
-        """Raises BadInput for what the engine lacks."""
+        """Raises BadInput if the engine lacks something that the candidate needs."""
         return self._resolve(candidate.but(**_SPEED_ONLY))
 
     def uses_kernel(self, candidate: Candidate) -> bool:
-        """Whether eke's kernel would have work."""
-        spilled = self.engine_spills and candidate.placement is None
-        return candidate.engine in self.inventory.kernels and (
-            spilled or self.resolve(candidate).cpu_attends
-        )
+        """Tells whether eke's attention kernel would have work."""
+        admitted = candidate.engine in self.inventory.kernels
+        return admitted and (self.spills(candidate) or self.resolve(candidate).cpu_attends)
 
     def uses_ops(self, candidate: Candidate) -> bool:
-        """Whether eke's other kernels would."""
-        spilled = self.engine_spills and candidate.placement is None
-        return candidate.engine in self.inventory.ops and (
-            spilled or not self.resolve(candidate).whole
-        )
+        """Tells whether eke's kernels for the weights would have work."""
+        admitted = candidate.engine in self.inventory.ops
+        return admitted and (self.spills(candidate) or not self.resolve(candidate).whole)
+
+    def spills(self, candidate: Candidate) -> bool:
+        return self.engine_spills and candidate.placement is None
 
     def setup(self, candidate: Candidate, serving: bool = False) -> Setup:
-        """For `serving`, what grows over many requests is also capped to the RAM that is left."""
+        """With `serving`, the prompt cache and the checkpoints are capped to the spare RAM."""
         resolved = self.resolve(candidate)
         changes = {name: getattr(candidate.settings, name) for name in _SPEED_ONLY}
         if candidate.settings.attention == "eke":
@@ -111,7 +110,7 @@ class Resolver:
         engine = self.inventory.engines[candidate.engine]
         return Setup(engine, resolved.inputs.model, replace(resolved.settings, **changes))
 
-    def _work_out(self, c: Candidate) -> Resolved:
+    def _plan(self, c: Candidate) -> Resolved:
         engine, key = self.inventory.engines[c.engine], (c.engine, c.backend, c.servers)
         if key not in self.inventory.rigs:
             raise BadInput("this engine lacks those devices")
@@ -121,7 +120,8 @@ class Resolver:
             asked = replace(asked, devices=",".join(gpu.name for gpu in rig.gpus) or "none")
         check_supported(engine, asked)
         inputs = self._inputs(c.weights, key, c.backoff, asked.stored()["extra"])
-        decided = replace(asked, flash_attn=asked.flash_attn or _default_flash(engine, inputs))
+        automatic = engine.support.flash_attn_takes_value and inputs.anatomy.flash_attn
+        decided = replace(asked, flash_attn=asked.flash_attn or ("on" if automatic else "off"))
         planned = self._placed(inputs, decided, c)
         usages = estimate(inputs, planned)
         ceiling = decode_ceiling(inputs, planned, usages)
@@ -141,9 +141,8 @@ class Resolver:
         rig = self.inventory.rigs[key]
         more = 0.04 * (2**backoff - 1)
         gpus = tuple(replace(g, margin=g.margin + int(more * g.total)) for g in rig.gpus)
-        return read_inputs(
-            self.inventory.models[weights], Settings(extra=extra), replace(rig, gpus=gpus)
-        )
+        model = self.inventory.models[weights]
+        return read_inputs(model, Settings(extra=extra), replace(rig, gpus=gpus))
 
     def _with_draft(self, engine: Engine, c: Candidate) -> Settings:
         settings, kind = c.settings, c.speculation or speculation.kind_of(c.settings) or ""
@@ -171,25 +170,12 @@ class Resolver:
             n_cpu_moe=placed.n_cpu_moe or settings.n_cpu_moe,
             moe_cache_mib=placed.moe_cache_mib or settings.moe_cache_mib,
         )
-        if c.lean is None or len(inputs.rig.gpus) < 2:
+        if c.lean is None or len(gpus := inputs.rig.gpus) < 2:
             return placed
         for weight in _LEANS if c.lean >= 0 else (1,):
-            sizes = (
-                g.total * (weight if i == c.lean else 1) for i, g in enumerate(inputs.rig.gpus)
-            )
-            leaning = replace(placed, tensor_split=_percentages(list(sizes)))
+            sizes = [g.total * (weight if i == c.lean else 1) for i, g in enumerate(gpus)]
+            split = ",".join(str(round(100 * size / sum(sizes))) for size in sizes)
+            leaning = replace(placed, tensor_split=split)
             if all(usage.fits for usage in estimate(inputs, leaning)):
                 break
         return leaning
-
-
-# No plan depends on these.
-_SPEED_ONLY = dict.fromkeys((*SPEED_ONLY, "no_repack"))
-
-
-def _default_flash(engine: Engine, inputs: PlanInputs) -> Literal["on", "off"]:
-    return "on" if engine.support.flash_attn_takes_value and inputs.anatomy.flash_attn else "off"
-
-
-def _percentages(sizes: list[float]) -> str:
-    return ",".join(str(round(100 * size / sum(sizes))) for size in sizes)

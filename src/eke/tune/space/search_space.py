@@ -1,8 +1,8 @@
-"""A run's search space: every kind of change, less what the plan or the engine rules out."""
+"""Gathers every kind of change, and prunes those that the plan or the engine rules out."""
 
 import math
 from collections.abc import Hashable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from eke.engine.args.speculation import has_draft_cache, loses_draft_cache
 from eke.engine.binary.probe import Support
@@ -16,35 +16,32 @@ from eke.tune.space.candidate import Candidate
 from eke.tune.space.changes import Change, CommonChanges
 from eke.tune.space.drafting import drafting
 from eke.tune.space.guide import Guide
-from eke.tune.space.placements import devices, placements, rivals
+from eke.tune.space.placements import devices, engines_and_weights, placements
 from eke.tune.space.resolve import Resolver
 
 _MAX_BACKOFF = 3
 
 
+@dataclass
 class SearchSpace(Guide):
-    def __init__(
-        self,
-        resolver: Resolver,
-        baseline: Candidate,
-        fixed: frozenset[str],
-        machine: Machine,
-        workload: Workload,
-        kernel_required: bool = False,
-        ops_required: bool = False,
-    ) -> None:
-        self.resolver, self.baseline, self.fixed = resolver, baseline, fixed
-        self.machine, self.workload, self.kernel_required = machine, workload, kernel_required
-        self.ops_required = ops_required
+    resolver: Resolver
+    baseline: Candidate
+    fixed: frozenset[str]
+    machine: Machine
+    workload: Workload
+    kernel_required: bool = False
+    ops_required: bool = False
+
+    def __post_init__(self) -> None:
         self.flash_by_default: dict[int, bool] = {}  # by engine, where a log has shown it
         self.pruned: dict[str, tuple[Change, str, str]] = {}  # by label, with a verdict and why
         # A model that is larger than RAM still runs from its file, and can still be tuned.
         self.has_margin = False
-        near = (baseline, *(change.candidate for change in self.changes(baseline)))
-        self.has_margin = any(not resolver.resolve(c).shortfall for c in near)
+        near = (self.baseline, *(change.candidate for change in self.changes(self.baseline)))
+        self.has_margin = any(not self.resolver.resolve(c).shortfall for c in near)
 
     def changes(self, best: Candidate) -> list[Change]:
-        """No two run the same server. Each one's expected gain includes what the plan foresees."""
+        """Drops changes that run the same server, and adds the plan's forecast to each prior."""
         resolver = self.resolver
         seen, before, kept = {resolver.setup(best)}, resolver.resolve(best).ceiling, []
         for change in self._proposals(best):
@@ -64,7 +61,6 @@ class SearchSpace(Guide):
 
     def _proposals(self, best: Candidate) -> Iterator[Change]:
         inventory, resolved = self.resolver.inventory, self.resolver.resolve(best)
-        spills = self.resolver.engine_spills
         support = inventory.engines[best.engine].support
         space = CommonChanges(
             fixed=self.fixed,
@@ -81,10 +77,10 @@ class SearchSpace(Guide):
             prompt=self.workload.prompt,
             kv_heads=max(layer.kv_heads for layer in resolved.inputs.anatomy.layers),
             cpu_attends=resolved.cpu_attends,
-            cpu_works=not resolved.whole or resolved.cpu_attends or (spills and not best.placement),
+            cpu_works=not resolved.whole or resolved.cpu_attends or self.resolver.spills(best),
         )
-        yield from rivals(best, inventory)
-        yield from placements(best, resolved, self.fixed, spills)
+        yield from engines_and_weights(best, inventory)
+        yield from placements(best, resolved, self.fixed, self.resolver.engine_spills)
         yield from devices(best, resolved, inventory, self.fixed)
         yield from space.changes(best)
         yield from drafting(best, resolved, inventory, self.workload)
@@ -94,32 +90,24 @@ class SearchSpace(Guide):
             resolved = self.resolver.resolve(candidate)
         except BadInput as error:
             return "unsupported", str(error).partition(". ")[0]
-        if (
-            resolved.objection
-            and resolved.objection != self.resolver.resolve(self.baseline).objection
-        ):
-            return "unsupported", resolved.objection.partition(". ")[0]
-        return (
-            ("does not fit", resolved.shortfall) if self.has_margin and resolved.shortfall else None
-        )
+        if resolved.objection not in (None, self.resolver.resolve(self.baseline).objection):
+            return "unsupported", str(resolved.objection).partition(". ")[0]
+        if self.has_margin and resolved.shortfall:
+            return "does not fit", resolved.shortfall
+        return None
 
     def layout(self, candidate: Candidate) -> Hashable | None:
         setup = self.resolver.setup(candidate)
-        drafts = has_draft_cache(setup.settings)
         if loses_draft_cache(setup.engine, setup.settings):
             return None
-        return (
-            candidate.engine,
-            candidate.weights,
-            super().layout(candidate),
-            drafts and (candidate.draft, candidate.draft_cache),
-        )
+        draft = has_draft_cache(setup.settings) and (candidate.draft, candidate.draft_cache)
+        return candidate.engine, candidate.weights, super().layout(candidate), draft
 
     def answers(self, candidate: Candidate) -> Hashable:
         return candidate.engine, candidate.weights, super().answers(candidate)
 
     def step_down(self, failed: Candidate, out_of_memory: bool) -> Candidate | None:
-        """Fewer layers or experts on the GPUs, then a smaller ubatch, then a smaller cache."""
+        """Tries less on the GPUs, then a smaller ubatch, and then a smaller cache."""
         setup, steps = self.resolver.setup(failed), []
         if self.resolver.resolve(failed).inputs.rig.gpus and (out_of_memory or not failed.backoff):
             # A crash that names no cause may be memory too, so it gets one step.
@@ -137,7 +125,7 @@ class SearchSpace(Guide):
 
 
 def _repacks(support: Support, model: Model) -> bool:
-    """On a CPU alone. Beside a GPU, llama.cpp leaves the weights in RAM as they are."""
+    """Tells whether llama.cpp would repack some weights. It does so only without a GPU."""
     able = "REPACK" in support.features and not support.features.isdisjoint({"AVX2", "NEON"})
     types = {BY_NUMBER[tensor.type].name for tensor in model.tensors if tensor.type in BY_NUMBER}
     on_x86 = {"q4_0", "q4_k", "q2_k", "iq4_nl", "mxfp4"}
