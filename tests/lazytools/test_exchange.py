@@ -149,12 +149,14 @@ def test_schemas_are_read_as_their_authors_mean_them():
         "heat": {"type": "number", "multipleOf": 0.1},
         "room": {"type": "string", "nullable": True},
         "code": {"pattern": "^a"},
-        "note": {"pattern": r"^(\w+\s?|\w\w)*$"},
+        "note": {"pattern": r"^(\w+\s?|\w\w)*$"},  # `re` would never finish
+        "slow": {"pattern": r"^(a|a)*\1$"},  # nor would `regex`, without its timeout
     }
     schema = {"properties": properties}
     assert not faults({"heat": 20.7, "room": None, "code": "ab"}, schema)
     assert len(faults({"heat": 20.75, "room": 3, "code": "b"}, schema)) == 3
-    assert len(faults({"note": "Remember to water the plants " * 9 + "!"}, schema)) <= 1
+    assert len(faults({"note": "Remember to water the plants " * 9 + "!"}, schema)) == 1
+    assert faults({"slow": "a" * 60 + "!"}, schema) == []
 
 
 def test_a_record_of_version_1_opens(tmp_path):

@@ -83,6 +83,10 @@ class Served:
         assert reply.status_code == 200, reply.text + self.said
         return reply.json()
 
+    def answers(self):
+        """Whether a short request gets its whole reply."""
+        return self.chat([user(1)])["usage"]["completion_tokens"] == GREEDY["max_tokens"]
+
     def events(self, route, body, **headers):
         """Returns the lines of a stream, without the empty ones."""
         reply = self.http.post(route, json=body | {"stream": True}, headers=headers)

@@ -102,17 +102,18 @@ def test_damaged_snapshots_cost_only_their_tokens(serve, engine, twin, home):
     expected = likeliest(server.chat(talk, **LIKELIEST))
     for damage in (lambda d: d[: len(d) // 2], lambda d: d[:9000] + bytes(999) + d[9999:]):
         server.chat(conversation(2, 100))
-        for path in states(home):
+        for path in until(lambda: states(home)):
             path.write_bytes(damage(path.read_bytes()))
         reply = server.chat(talk, **LIKELIEST)
         assert (reused(reply), distance(expected, likeliest(reply)) < SAME) == (0, True)
     assert server.status()["crashes"] == []
 
 
-def test_another_model_of_the_same_shape_gets_nothing(serve, tiny, tmp_path):
+def test_another_model_of_the_same_shape_gets_nothing(serve, tiny, tmp_path, home):
     server = serve()
     server.chat(talk := conversation(1, 300))
     assert server.stop() == 0
+    assert states(home)
     (tmp_path / "tuned.gguf").write_bytes(tiny.path.read_bytes()[:-50_000] + bytes(50_000))
     assert reused(serve(model=read_model(tmp_path / "tuned.gguf")).chat(talk)) == 0
 

@@ -109,6 +109,7 @@ def test_what_counts_as_a_time(old, new, time):
     assert is_time(f"Note. {old}", f"Note. {new}") == time
 
 
+@pytest.mark.small_vocabulary
 def test_what_the_server_loses(serve):
     server = serve("--cache-size", 0, "--cache-ram", 0)
     talk = [user(1, 300)]

@@ -65,6 +65,7 @@ def test_the_official_client_and_the_engines_other_routes(serve, engine, home):
     assert not [name for name, log in logs.items() if "rosebud" in log or "sesame" in log]
 
 
+@pytest.mark.small_vocabulary
 def test_the_key_guards_all_but_health_and_the_web_ui(serve):
     server = serve("--host", "127.0.0.1", key="sesame")
     with httpx.Client(base_url=server.url, trust_env=False) as stranger:
@@ -83,8 +84,9 @@ def test_the_key_guards_all_but_health_and_the_web_ui(serve):
         assert stranger.post(direct, json={"filename": "x"}).status_code == 401
 
 
+@pytest.mark.small_vocabulary
 def test_the_web_ui_passes_through(serve, build):
-    server = serve(engine=build("old").path, key="sesame")
+    server = serve("--kernels", "stock", engine=build("old").path, key="sesame")
     page = httpx.get(server.url, trust_env=False)
     assert (page.headers["Content-Encoding"], "<html" in page.text) == ("gzip", True)
 
@@ -103,7 +105,7 @@ def test_a_websocket_gets_the_engines_own_answer(serve, build):
     with server.engine_client() as own:
         direct = asyncio.run(first_answer(own))
         assert asyncio.run(first_answer(server.http)) == direct
-    assert server.chat([user(1)])
+    assert server.answers()
 
 
 def test_limits_are_refused_at_once_and_a_client_that_leaves_frees_its_slot(serve):
@@ -128,6 +130,7 @@ def test_limits_are_refused_at_once_and_a_client_that_leaves_frees_its_slot(serv
     assert server.http.get("/slots").json()[0]["is_processing"] is False
 
 
+@pytest.mark.small_vocabulary
 def test_the_page_follows_requests_and_crashes(serve):
     server = serve(key="sesame")
     login = {"username": "me", "password": "sesame"}
@@ -195,6 +198,17 @@ def test_a_kernel_that_tune_never_judged_is_used(packaged, tiny, machine, late, 
     assert choice.source == "the profile of run 1"
     assert (choice.settings.attention, choice.settings.kernels) == used
     assert bool(choice.settings.weight_copy_mib) == (used[1] == "eke")
+
+
+def test_flags_after_the_dashes_join_the_profiles_as_on_a_command_line(packaged, tiny, machine):
+    tuned = Settings(context=4096, extra=("--spec-type", "ngram-mod"))
+    with History() as history:
+        run = history.start_run("tune", tiny, machine, packaged, WORKLOAD)
+        history.finish_run(run, {}, tuned, TAKEN)
+    used = choose(tiny, Settings(extra=("--spec-type", "ngram-simple"))).settings
+    assert used.spec_type == "ngram-mod,ngram-simple"
+    used = choose(tiny, Settings(extra=("-fa", "auto")), packaged, tuned=False).settings
+    assert used.attention_kernel == "eke"
 
 
 @pytest.mark.parametrize(

@@ -51,11 +51,11 @@ def test_every_route_says_the_same_at_any_pace(serve, engine):
             started = time.monotonic()
             found, texts = documents(server.events(route, ASKED | body, **headers)), {}
             seconds = time.monotonic() - started
-            for lane, text in itertools.chain.from_iterable(map(text_of, found)):
-                texts.setdefault(lane, []).extend([text] if text else [])
+            for index, text in itertools.chain.from_iterable(map(text_of, found)):
+                texts.setdefault(index, []).extend([text] if text else [])
             rest = [d for d in found if not any(text for _, text in text_of(d))]
             ends = sorted(str((d.get("type"), d.get("usage"), d.get("stop"))) for d in rest)
-            said.append(({lane: "".join(parts) for lane, parts in texts.items()}, ends))
+            said.append(({index: "".join(parts) for index, parts in texts.items()}, ends))
             counts = [len(parts) for parts in texts.values()]
             if interval == 0:
                 assert min(counts) > 30, route
@@ -82,6 +82,7 @@ def test_every_route_says_the_same_at_any_pace(serve, engine):
     assert (bool(held["content"]), "SIGKILL" in last["error"]["message"]) == (True, True)
 
 
+@pytest.mark.small_vocabulary
 def test_reasoning_and_calls_are_paced_and_a_flooding_bot_is_not_blocked(serve, puppet):
     server = serve(engine=puppet)
     calls = direct("a", text="naïve 猫 " * 20), direct("b", n=list(range(30)))
@@ -122,6 +123,13 @@ def test_comments_hold_a_connection_through_a_long_prefill(serve, puppet):
     assert (lines[:2], lines[-1]) == ([": keep-alive"] * 2, "data: [DONE]")
 
 
-@pytest.mark.parametrize("words", ["--stream-interval -1", "--stream-interval nan", "--pin-tool a"])
-def test_bad_flags(eke, words):
-    assert words.split()[-1] in eke.error(2, "serve", *words.split())
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--stream-interval -1", "'-1' is not an interval"),
+        ("--stream-interval nan", "'nan' is not an interval"),
+        ("--pin-tool a", "only with --lazy-tools"),
+    ],
+)
+def test_bad_flags(eke, words, message):
+    assert message in eke.error(2, "serve", *words.split())

@@ -24,6 +24,8 @@ from eke.serve.supervision.watchdog import Watchdog
 from eke.settings import Settings
 from tests.serve.served import ENDLESS, conversation, until, user
 
+pytestmark = pytest.mark.small_vocabulary
+
 
 def records(home):
     return [json.loads(path.read_text()) for path in sorted(home.glob("crashes/*.json"))]
@@ -75,16 +77,19 @@ def test_a_request_that_dies_twice_gets_an_error_and_the_next_one_works(serve):
             server.kill_engine()
             until(lambda crashes=crashes: len(server.status()["crashes"]) == crashes)
         assert (doomed.result().status_code, "SIGKILL" in doomed.result().text) == (502, True)
-    assert server.chat([user(1)])
+    assert server.answers()
 
 
 def test_a_hang_behind_a_healthy_engine_is_found_and_long_work_is_not_one(
     serve, engine, twin, home
 ):
-    server = serve("--hang-after", 1, "-t", 1, "-ub", 2, engine=engine.path, model=twin("tiny-swa"))
-    words = 1000
-    while server.chat(conversation(words, words)) and server.last()["seconds"] < 2 and words < 3000:
-        words += 1000
+    slowly = "-t", 1, "-ub", 2, "-c", 16384
+    server = serve("--hang-after", 1, *slowly, engine=engine.path, model=twin("tiny-swa"))
+    for words in (2000, 4000, 8000, 16000):  # until a prefill lasts well past --hang-after
+        server.chat(conversation(words, words))
+        if server.last()["seconds"] > 2:
+            break
+    assert server.last()["seconds"] > 2
     assert records(home) == []
 
     # Restoring from a pipe blocks the engine's main loop, and nothing else.
@@ -93,7 +98,7 @@ def test_a_hang_behind_a_healthy_engine_is_found_and_long_work_is_not_one(
         with pytest.raises(httpx.ReadTimeout):
             own.post("/slots/0?action=restore", json={"filename": "pipe"}, timeout=0.5)
         assert own.get("/health").status_code == 200
-    assert server.chat([user(1)])
+    assert server.answers()
     assert [(record["hung"], "did no work" in record["summary"]) for record in records(home)] == [
         (True, True)
     ]
@@ -122,7 +127,7 @@ def test_repeated_lack_of_memory_steps_down_and_says_so(serve, packaged, wrapped
     for crashes in (1, 2):
         psutil.Process(until(lambda: server.status()["engine_pid"])).children()[0].kill()
         until(lambda crashes=crashes: len(records(home)) >= crashes)
-        assert server.chat([user(1)])
+        assert server.answers()
     assert [(r["out_of_memory"], r["loaded"]) for r in records(home)] == [(True, True)] * 2 + [
         (True, False)
     ]
@@ -149,7 +154,7 @@ def test_restarts_back_off_and_requests_wait_through_them(serve, wrapped, tmp_pa
     (tmp_path / "broken").touch()
     server.kill_engine()
     with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(server.chat, [user(1)])
+        waiting = pool.submit(server.answers)
         times = [until(lambda n=n: len(records(home)) >= n and time.monotonic()) for n in (3, 4)]
         assert server.http.get("/health").status_code == 503
         (tmp_path / "broken").unlink()
@@ -161,7 +166,7 @@ def test_restarts_back_off_and_requests_wait_through_them(serve, wrapped, tmp_pa
 def test_an_engine_that_never_loads_ends_the_command_and_leaves_a_record(eke, wrapped, tiny, home):
     at_last = f"mkdir '{home}/lost its reason' 2>&- || echo 'error: no such device'"
     folder = wrapped(f'case "$*" in *--metrics*) {at_last}; exit 1;; esac')
-    done = eke("serve", tiny.path, "--engine", folder, "--port", 0)
+    done = eke("serve", tiny.path, "--engine", folder, "--port", 0, "--kernels", "stock")
     assert (done.returncode, "no such device" in done.stderr.splitlines()[-1]) == (1, True)
     assert len(records(home)) == 1
 
@@ -193,6 +198,7 @@ def test_the_systems_evidence_is_picked_out(tmp_path, monkeypatch):
 
     lines = ["Event[0]:", " Faulting application name: llama-server.exe", "Event[1]:", " other.exe"]
     monkeypatch.setattr(platform, "system", lambda: "Windows")
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
     assert log.evidence(4242)[0] == "event log: Faulting application name: llama-server.exe"
     assert exit_codes.describe_exit(0xC0000409) == "exited with 0xc0000409"
     assert "generic abort" in exit_codes.meaning(0xC0000409)
