@@ -1,4 +1,4 @@
-"""The parts of an OpenAI chat request or reply, however a client spells them."""
+"""Reads and builds the parts of an OpenAI chat request, in any form that clients send."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ def text_of(message: Document) -> str:
 
 
 def reasoning_of(message: Document) -> str:
-    """In the one field that llama-server reads."""
+    """Returns reasoning_content, the only such field that llama-server reads."""
     return found if isinstance(found := message.get("reasoning_content"), str) else ""
 
 
@@ -26,13 +26,13 @@ def calls_of(message: Document) -> list[Document]:
 
 
 def function_of(item: object) -> Document:
-    """Of a tool, a call or a tool choice. Empty unless it has a name."""
+    """Returns the `function` of a tool, a call or a tool choice, or {} if it has no name."""
     function = item.get("function") if isinstance(item, dict) else None
     return function if isinstance(function, dict) and isinstance(function.get("name"), str) else {}
 
 
 def decoded(arguments: object) -> object:
-    """A call's arguments as a value. Text that is not JSON stays text."""
+    """Parses a call's arguments. Text that is not JSON stays text."""
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(arguments or "{}", parse_constant=_refuse)
@@ -53,6 +53,6 @@ def tool_result(identifier: str, text: str) -> Document:
 
 
 def system_count(messages: list[Document]) -> int:
-    """How many system messages it begins with."""
+    """Counts the system messages at the start."""
     roles = (message.get("role") for message in messages)
     return next((i for i, role in enumerate(roles) if role not in SYSTEM_ROLES), len(messages))

@@ -39,9 +39,8 @@ def compare(
     repeated = len({line.depth for line in found.lines}) < len(found.lines)
     rows = [["depth", "prefill A", "B", "faster", "decode A", "B", "faster"]]
     for line in found.lines:
-        rows.append(
-            [str(line.depth), *_cells(line.prefill, repeated), *_cells(line.decode, repeated)]
-        )
+        cells = _cells(line.prefill, repeated) + _cells(line.decode, repeated)
+        rows.append([str(line.depth), *cells])
     print(f"\n{aligned(rows)}\n\nSpeeds are in tokens a second.")
     if any(cell.startswith("~") for row in rows for cell in row):
         print("~ marks an estimate between two measured depths.")

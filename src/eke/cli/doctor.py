@@ -64,7 +64,7 @@ def doctor(
 
 
 def _piped() -> bool:
-    """Whether a log is coming in. Scripts often leave an input open that never brings anything."""
+    """Tells whether a log is piped in. Scripts often leave standard input open but silent."""
     try:
         facts = os.fstat(sys.stdin.fileno())
     except (OSError, ValueError, AttributeError):

@@ -5,11 +5,12 @@ import typer
 
 from eke.cli.display import LiveProgress, aligned, print_json
 from eke.cli.options import EngineOption, JsonOption, LazyToolsOption, PinOption
+from eke.texts import printable
 
 if TYPE_CHECKING:
     from eke.prompting.report import PromptReport
 
-_LARGEST = 10  # messages
+_LARGEST = 10  # how many of the largest messages are listed
 
 
 def prompt(
@@ -68,8 +69,7 @@ def _lines(found: "PromptReport") -> list[str]:
     parts, rows = found.parts, [["part", "tokens", "share"]]
 
     def row(name: str, tokens: int) -> None:
-        shown = "".join(c if c.isprintable() else "?" for c in name[:70])
-        rows.append([shown, f"{tokens:,}", f"{tokens / max(1, parts.tokens):.1%}"])
+        rows.append([printable(name[:70]), f"{tokens:,}", f"{tokens / max(1, parts.tokens):.1%}"])
 
     row("system prompt", parts.system)
     row(f"tools ({len(parts.tools)})", sum(tool.tokens for tool in parts.tools))

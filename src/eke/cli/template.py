@@ -86,12 +86,12 @@ def _lines(report: "TemplateReport", rewinds: bool) -> list[str]:
     lines = [aligned(rows, left=[0]), "", *(lines or ["Each turn extends the one before."])]
     if broken and not rewinds:
         lines.append(
-            "This model's cache cannot go back freely, so a break may cost more than shown."
+            "This model's cache cannot rewind freely, so a break may cost more than shown."
         )
     if not report.has_tools:
         lines.append("The template has no tools, so the agent here calls none.")
     if report.dated:
-        lines.append("It can write today's date into the prompt, which then misses once a day.")
+        lines.append("The template can add today's date, and then the cache misses once a day.")
     if remedy:
         kind = "a corrected template" if remedy.template else "an option of the template's"
         lines.append(f"\nThe remedy is {kind}.")

@@ -1,4 +1,4 @@
-"""Whether an engine's build suits the machine."""
+"""Checks whether the way that llama.cpp was built suits the machine."""
 
 from collections.abc import Iterator
 
@@ -17,15 +17,14 @@ _IDLE = "The card stays idle, or the engine dies on first using it."
 def check_build(engine: Engine, traits: BuildInfo, machine: Machine) -> Iterator[Finding]:
     yield from engine.findings(machine)
     if not engine.support.features:
-        yield unchecked(
-            "engine-lacks-instructions", "this llama.cpp does not list its instructions"
-        )
+        why = "this llama.cpp does not list its instructions"
+        yield unchecked("engine-lacks-instructions", why)
     if traits.debug is None:
         yield unchecked("debug-build", "this llama.cpp does not say how it was built")
     elif traits.debug:
         cost = "Work on the CPU can be many times slower."
         yield Finding("debug-build", "warning", "This llama.cpp is a debug build.", BUILD, cost)
-    faults = [fault for gpu in machine.gpus if (fault := _unsuited(traits, gpu))]
+    faults = [fault for gpu in machine.gpus if (fault := _cannot_use(traits, gpu))]
     yield from faults
     if machine.gpus and not engine.gpus and not faults:
         evidence = f"This llama.cpp does not see the {machine.gpus[0].name}."
@@ -34,7 +33,7 @@ def check_build(engine: Engine, traits: BuildInfo, machine: Machine) -> Iterator
         yield unchecked("gpu-not-in-build", "this llama.cpp does not list its CUDA architectures")
 
 
-def _unsuited(traits: BuildInfo, gpu: Gpu) -> Finding | None:
+def _cannot_use(traits: BuildInfo, gpu: Gpu) -> Finding | None:
     oldest = min(traits.architectures, default=TURING if (traits.cuda_major or 0) > 12 else None)
     if oldest and gpu.compute < oldest:
         evidence = "This llama.cpp has code from compute {}.{} up, and the {} is {}.{}."
@@ -43,26 +42,23 @@ def _unsuited(traits: BuildInfo, gpu: Gpu) -> Finding | None:
     if traits.cuda_major and traits.cuda_major > gpu.driver_cuda[0]:
         evidence = f"This llama.cpp needs CUDA {traits.cuda_major}, and the driver runs up to "
         evidence += "{}.{}.".format(*gpu.driver_cuda)
-        return Finding(
-            "driver-too-old", "error", evidence, f"Update the driver. Or: {BUILD}", _IDLE
-        )
+        advice = f"Update the driver. Or: {BUILD}"
+        return Finding("driver-too-old", "error", evidence, advice, _IDLE)
     return None
 
 
 def check_attention(traits: BuildInfo, admission: Admission, on_gpu: bool) -> Iterator[Finding]:
     if admission.usable:
-        yield Finding(
-            "kernel-admitted", "info", f"eke's attention runs here: {admission.reason}.", ""
-        )
+        evidence = f"eke's attention runs here: {admission.reason}."
+        yield Finding("kernel-admitted", "info", evidence, "")
     else:
         evidence = f"eke's attention kernel cannot be used: {admission.reason.rstrip('.')}."
         cost = (
             "Attention on the CPU is 2 to 3 times slower at depth, and more with a quantised cache."
         )
         advice = "Install eke with a C compiler present, and use a recent llama.cpp."
-        yield Finding(
-            "kernel-not-admitted", "info" if on_gpu else "warning", evidence, advice, cost
-        )
+        severity: Severity = "info" if on_gpu else "warning"
+        yield Finding("kernel-not-admitted", severity, evidence, advice, cost)
     slow = []
     if traits.has_cuda and traits.fast_pairs is not None:
         slow.append(f"on CUDA, any K and V types but {', '.join(traits.fast_pairs)}")
@@ -76,28 +72,25 @@ def check_attention(traits: BuildInfo, admission: Admission, on_gpu: bool) -> It
 
 
 def check_nccl(traits: BuildInfo, machine: Machine, found: Nccl | None) -> Iterator[Finding]:
-    """`found` is the one that the engine would load."""
+    """`found` is the NCCL library that the engine would load."""
     if not traits.has_cuda or machine.system != "Linux" or not (traits.nccl or machine.gpus[1:]):
         return
-    wanted = f"an NCCL for CUDA {traits.cuda_major}" if traits.cuda_major else "NCCL"
+    major = traits.cuda_major
+    install = f"Install an NCCL for CUDA {major}." if major else "Install NCCL."
     cost = "Only -sm tensor needs it. It gains little with two cards; with four, 3× in prefill."
     if not traits.nccl:
         evidence = (
             f"There are {len(machine.gpus)} cards, and this llama.cpp was built without NCCL."
         )
         severity: Severity = "warning" if machine.gpus[2:] else "info"
-        yield Finding("nccl-missing", severity, evidence, f"Install {wanted}. {BUILD}", cost)
+        yield Finding("nccl-missing", severity, evidence, f"{install} {BUILD}", cost)
     elif not found:
         evidence = (
             "This llama.cpp was built with NCCL, but libnccl.so.2 is not in the usual places."
         )
-        yield Finding(
-            "nccl-missing", "warning", evidence, f"Install {wanted}.", "CUDA may not load."
-        )
-    elif not (found.cuda and traits.cuda_major):
+        yield Finding("nccl-missing", "warning", evidence, install, "CUDA may not load.")
+    elif not (found.cuda and major):
         yield unchecked("nccl-mismatch", f"{found.library} or the build names no CUDA release")
-    elif found.cuda != traits.cuda_major:
-        evidence = (
-            f"{found.library} is {found}, and this llama.cpp is for CUDA {traits.cuda_major}."
-        )
-        yield Finding("nccl-mismatch", "warning", evidence, f"Install {wanted}.", cost)
+    elif found.cuda != major:
+        evidence = f"{found.library} is {found}, and this llama.cpp is for CUDA {major}."
+        yield Finding("nccl-mismatch", "warning", evidence, install, cost)

@@ -1,11 +1,11 @@
-"""Graphics cards: what they accelerate, their driver, their link and who else uses them."""
+"""Checks each graphics card's abilities, driver and PCIe link, and who else uses its VRAM."""
 
 from collections.abc import Iterator
 
 from eke.doctor.common import unchecked
 from eke.engine.binary.cuda import TURING
 from eke.engine.process.running import PROGRAM
-from eke.findings import Finding
+from eke.findings import Finding, Severity
 from eke.hardware import Gpu
 from eke.hardware.abilities import abilities
 from eke.hardware.card_status import CardStatus
@@ -13,7 +13,7 @@ from eke.hardware.sizes import GIB, show_size
 from eke.hardware.telemetry import CardState
 
 _NARROW = 3.5e9  # bytes a second: less than four lanes of PCIe 3
-_DESKTOP = 0.15  # of a card, and at least a GiB, that a display and its programs usually hold
+_DESKTOP = 0.15  # the share of VRAM, at least 1 GiB, that a desktop may hold without a warning
 
 
 def check_presence(gpus: int, makers: set[str]) -> Iterator[Finding]:
@@ -63,7 +63,7 @@ def check_driver(gpu: Gpu) -> Iterator[Finding]:
 
 
 def check_status(card: CardStatus) -> Iterator[Finding]:
-    yield from _holders(card)
+    yield from _check_vram_users(card)
     if not (speed := card.link_bytes_per_s):
         yield unchecked("narrow-pcie-link", f"the {card.name} does not report its link")
     elif speed < _NARROW or (card.lanes or 0) < (card.most_lanes or 0):
@@ -73,21 +73,19 @@ def check_status(card: CardStatus) -> Iterator[Finding]:
         )
         advice = "eke doctor --watch shows whether a run fills it. If so, use the widest slot."
         cost = "Loading is slower, and prefill with weights left in RAM. Decode hardly uses it."
-        yield Finding(
-            "narrow-pcie-link", "warning" if speed < _NARROW else "info", evidence, advice, cost
-        )
+        severity: Severity = "warning" if speed < _NARROW else "info"
+        yield Finding("narrow-pcie-link", severity, evidence, advice, cost)
 
 
-def _holders(card: CardStatus) -> Iterator[Finding]:
+def _check_vram_users(card: CardStatus) -> Iterator[Finding]:
     if card.used_bytes is None or not card.total_bytes:
         yield unchecked("vram-held", f"the {card.name} does not report its memory")
         return
     ours = [size for name, size in card.holders if PROGRAM.fullmatch(name)]
+    held = card.used_bytes - sum(filter(None, ours))
     if None in ours:
         yield unchecked("vram-held", "an engine is running, and the driver does not split VRAM up")
-    elif (held := card.used_bytes - sum(filter(None, ours))) > max(
-        GIB, _DESKTOP * card.total_bytes
-    ):
+    elif held > max(GIB, _DESKTOP * card.total_bytes):
         others = [holder for holder in card.holders if not PROGRAM.fullmatch(holder[0])][:4]
         named = ", ".join(name + (f" ({show_size(size)})" if size else "") for name, size in others)
         evidence = f"Other programs hold {show_size(held)} of the {card.name}'s "

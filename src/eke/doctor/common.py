@@ -1,4 +1,4 @@
-"""What every check may need."""
+"""Helpers that all of doctor's checks share."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,12 +12,12 @@ BUILD = "Run eke engine build."
 
 
 def unchecked(what: str, why: str, advice: str = "") -> Finding:
-    """`what` is the id of the finding that the check would have made."""
+    """Says that a check could not run. `what` is the id of the finding it would have made."""
     return Finding(f"{what}-unchecked", "info", f"Not checked: {why}.", advice)
 
 
 def present_engine(path: Path | None, machine: Machine, progress: Progress) -> Engine | None:
-    """Unlike other commands, doctor installs none."""
+    """Opens the engine if there is one. Unlike other commands, doctor never installs one."""
     return open_engine(path, machine, progress) if path or list_engines() else None
 
 

@@ -1,4 +1,4 @@
-"""What a log of llama.cpp's or ComfyUI's says went wrong."""
+"""Explains the failures in a log of llama.cpp or ComfyUI."""
 
 import re
 import tomllib
@@ -15,7 +15,7 @@ _PYTHON = re.compile(r"\b(torch\.\w+|Runtime|OS)Error: ")
 
 
 def check_log(source: Path | str) -> tuple[list[Finding], int]:
-    """Of a file, or of standard input for `-`. It also gives the number of lines."""
+    """Reads a file, or standard input for `-`. Returns the findings and the number of lines."""
     found = scan_log(read_blocks(source), read_rules(_COMFYUI))
     findings = findings_of(found)
     if any(f.id == "comfyui" or _PYTHON.search(f.evidence) for f in findings):

@@ -1,4 +1,4 @@
-"""RAM: its channels, its speed and swap."""
+"""Checks the RAM's channels and speed, and whether the machine is swapping."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,27 +8,24 @@ from eke.hardware.modules import Module, channels
 from eke.hardware.sizes import GIB, MIB, show_size
 
 _LOW = 0.45  # of two channels' peak; healthy desktops read 60 to 90%
-_CORES = 4  # fewer cannot fill two channels
-_BUSY = 0.25
+_CORES = 4  # fewer cores cannot saturate two channels
+_BUSY = 0.25  # above this load from other programs, a low bandwidth proves nothing
 _DECODE = "Decode of whatever lies in RAM"
 
 
 def check_bandwidth(
     measured: float | None, modules: Sequence[Module], cores: int, other_load: float | None
 ) -> Iterator[Finding]:
-    plain = bool(modules) and all(module.kind.startswith("DDR") for module in modules)
-    used, peak = channels(modules) if plain else None, 0.0
-    if plain:
+    is_ddr = bool(modules) and all(module.kind.startswith("DDR") for module in modules)
+    used, peak = channels(modules) if is_ddr else None, 0.0
+    if is_ddr:
         speed, first = min(module.speed for module in modules), modules[0]
         peak = (used or 2) * speed * 8e6
         described = f"{len(modules)} × {show_size(first.size)} of {first.kind}-{speed}"
         if used == 1:
-            where = "There is one memory module" if len(modules) == 1 else "All share one channel"
-            fix = (
-                "Add a matching module."
-                if len(modules) == 1
-                else "Move one: see the board's manual."
-            )
+            where, fix = "All share one channel", "Move one: see the board's manual."
+            if len(modules) == 1:
+                where, fix = "There is one memory module", "Add a matching module."
             cost = f"{_DECODE} runs at about half speed; one owner went from 3.9 to 7.2 t/s."
             yield Finding("single-channel", "warning", f"{where}: {described}.", fix, cost)
         if speed < 0.9 * (rated := min(module.rated for module in modules)):
@@ -45,10 +42,10 @@ def check_bandwidth(
     evidence = (
         f"RAM reads at {measured / 1e9:.1f} GB/s, measured on {cores} core{'s' * (cores > 1)}"
     )
-    evidence += f"; {described} could give {peak / 1e9:.0f} at most." if plain else "."
+    evidence += f"; {described} could give {peak / 1e9:.0f} at most." if is_ddr else "."
     busy = (other_load or 0) > _BUSY
     evidence += " Other programs were busy, so it may be more." * busy
-    if plain and cores >= _CORES and not busy and measured < _LOW * peak * min(1, 2 / (used or 2)):
+    if is_ddr and cores >= _CORES and not busy and measured < _LOW * peak * min(1, 2 / (used or 2)):
         advice = "Check that the modules sit in different channels, and the firmware's speed."
         yield Finding("low-memory-bandwidth", "warning", evidence, advice, f"{_DECODE} follows it.")
     else:
@@ -65,8 +62,8 @@ def check_swap(used: int, ram: tuple[int, int], traffic: float, engines: int) ->
         engines > 256 * MIB and f"{show_size(engines)} of a running engine lie in swap",
         used > GIB and ram[1] < ram[0] / 10 and f"only {show_size(ram[1])} of RAM is available",
     ]
-    if said := [sign for sign in signs if sign]:
-        evidence = f"{show_size(used)} of swap is in use, and {', and '.join(said)}."
+    if seen := [sign for sign in signs if sign]:
+        evidence = f"{show_size(used)} of swap is in use, and {', and '.join(seen)}."
         advice = (
             "Close other programs, or use a smaller model or context; eke plan shows what fits."
         )

@@ -1,4 +1,4 @@
-"""Whether a model's files are whole, and whether the engine can make good use of them."""
+"""Checks that a model's files are whole, and that the engine can load and cache it."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +19,7 @@ _NO_LOAD = "The model does not load."
 def check_model(
     source: str | Path, engine: Path | None = None, progress: Progress = QUIET
 ) -> list[Finding]:
-    """Of an `hf:` model it reads only the headers."""
+    """Only the headers of an `hf:` model are downloaded."""
     try:
         model = (open_headers if str(source).startswith("hf:") else open_model)(source, progress)
     except DamagedModel as error:

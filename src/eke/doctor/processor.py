@@ -1,4 +1,4 @@
-"""The CPU: its power settings, its heat, and the threads that engines put on it."""
+"""Checks the CPU's power settings and temperature, and the engines' thread counts."""
 
 from collections.abc import Iterator, Sequence
 
@@ -41,7 +41,7 @@ def check_heat(state: State, during: str) -> Iterator[Finding]:
 def check_threads(
     machine: Machine, running: Sequence[Running], default: int | None
 ) -> Iterator[Finding]:
-    """`default` is the count that the engine takes unless it is told."""
+    """`default` is the number of threads that the engine uses without -t."""
     have = f"{machine.cores} physical cores are usable here"
     cost = "Threads wait for each other at each step; beyond a container's quota, for very long."
     advice = f"Use -t {machine.cores}, or let eke tune measure it."

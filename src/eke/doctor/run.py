@@ -1,4 +1,4 @@
-"""Reads the machine and its engine, and puts each reading to its check."""
+"""Takes readings of the machine and its engine, and passes each one to its check."""
 
 import contextlib
 import os
@@ -51,9 +51,8 @@ def check_machine(
     progress.doing("Measuring the memory's bandwidth")
     found += _under_load(machine, running, root)
     found += processor.check_power(power_limits(root), _on_battery())
-    found += processor.check_threads(
-        machine, running, opened.support.default_threads if opened else None
-    )
+    default_threads = opened.support.default_threads if opened else None
+    found += processor.check_threads(machine, running, default_threads)
     found += cards.check_presence(len(machine.gpus), card_makers(root))
     for gpu in dict.fromkeys(machine.gpus):
         found += [*cards.check_abilities(gpu), *cards.check_driver(gpu)]
@@ -63,10 +62,8 @@ def check_machine(
 
 
 def _engine(engine: Engine, machine: Machine, progress: Progress) -> Iterator[Finding]:
-    traits, devices = (
-        read_build_info(engine),
-        ", ".join(["the CPU", *(g.name for g in engine.gpus)]),
-    )
+    traits = read_build_info(engine)
+    devices = ", ".join(["the CPU", *(gpu.name for gpu in engine.gpus)])
     yield Finding("engine", "info", f"The engine is {engine.path}, and runs on {devices}.", "")
     yield from builds.check_build(engine, traits, machine)
     admission = admit(engine, progress)
@@ -81,10 +78,9 @@ def _under_load(machine: Machine, running: list[Running], root: Path) -> Iterato
     with Watch(os.getpid(), root / "sys/devices/system/cpu") as watch:
         measured = read_bandwidth(machine.cores, (free := ram())[1])
     after, state = psutil.swap_memory(), watch.state
-    yield from memory.check_bandwidth(
-        measured, memory_modules(root), machine.cores, state.other_load
-    )
-    # Only what comes back counts: the measurement itself may push idle pages out.
+    modules = memory_modules(root)
+    yield from memory.check_bandwidth(measured, modules, machine.cores, state.other_load)
+    # Only pages swapped in count, as the measurement itself may push idle pages out.
     traffic = (after.sin - before.sin) / (time.monotonic() - began)
     yield from memory.check_swap(before.used, free, traffic, sum(e.swapped_bytes for e in running))
     yield from processor.check_heat(state, "under two seconds of load")

@@ -18,7 +18,7 @@ _FULL = 200 * MIB
 
 
 def watch(seconds: float, progress: Progress = QUIET) -> tuple[list[Finding], State]:
-    """Ctrl-C ends it early, with what has been seen."""
+    """Samples for this many seconds. Ctrl-C ends it early and keeps the readings so far."""
     check_range("--watch", seconds, 1, MAX_SECONDS)
     began = time.monotonic()
     with Watch(os.getpid()) as watching, contextlib.suppress(KeyboardInterrupt):
@@ -26,20 +26,16 @@ def watch(seconds: float, progress: Progress = QUIET) -> tuple[list[Finding], St
             progress.doing("Watching", 1 - left / seconds)
             time.sleep(min(left, 0.5))
     state, during = watching.state, f"over {time.monotonic() - began:.0f} s"
-    found = [*processor.check_heat(state, during), *_cpu(state, during)]
+    found = list(processor.check_heat(state, during))
+    if state.other_load is not None:
+        clock = f", at {state.cpu_mhz:,.0f} MHz" if state.cpu_mhz else ""
+        evidence = f"The CPU was {state.other_load:.0%} busy {during}{clock}."
+        found.append(Finding("cpu-use", "info", evidence, ""))
     for card in state.cards:
         found += [*_card(card), *_link(card), *cards.check_throttling(card)]
     if not state.cards:
         found.append(unchecked("gpu", "GPU, VRAM and PCIe use, since no NVIDIA card answers"))
     return gravest_first(found), state
-
-
-def _cpu(state: State, during: str) -> Iterator[Finding]:
-    if state.other_load is not None:
-        clock = f", at {state.cpu_mhz:,.0f} MHz" if state.cpu_mhz else ""
-        yield Finding(
-            "cpu-use", "info", f"The CPU was {state.other_load:.0%} busy {during}{clock}.", ""
-        )
 
 
 def _card(card: CardState) -> Iterator[Finding]:

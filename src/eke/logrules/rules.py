@@ -13,11 +13,11 @@ _EXIT = r"exit(?:ed|ing)?(?:[ _]?(?:with|code|status|error|\(status|,|:|=|\()){0
 
 @dataclass(frozen=True)
 class Pattern:
-    """For text in lower case. A space stands for any white space, since consoles wrap lines."""
+    """A regex for text in lower case. Its spaces match any white space, as consoles wrap lines."""
 
     regex: re.Pattern[bytes]
-    words: tuple[bytes, ...]  # without all of which it cannot match; else `start` must be there
-    start: bytes
+    words: tuple[bytes, ...]  # a block is searched only if it has all of these
+    start: bytes  # the first few bytes of any match; checked instead if there are no `words`
 
     @classmethod
     def of(cls, text: str) -> Self:
@@ -36,12 +36,12 @@ class Pattern:
 
 @dataclass(frozen=True)
 class Variant:
-    """Wording for when the matched lines also match `when`."""
+    """Another cause and advice for a rule, used if the matched lines also match `when`."""
 
     when: re.Pattern[str]
     cause: str
     advice: str
-    lead: bool = False  # `when` is for the text just before them
+    lead: bool = False  # `when` is tried on the text just before those lines instead
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,17 +53,17 @@ class Rule:
     cost: str = ""
     advice: str = ""
     cases: tuple[Variant, ...] = ()
-    only_with: tuple[str, ...] = ()  # words, one of which its patterns need; it saves time
-    explains: tuple[str, ...] = ()  # ids that mean nothing more when they are near this
-    mends: tuple[str, ...] = ()  # likewise, but only just before it
+    only_with: tuple[str, ...] = ()  # to save time, blocks with none of these words are skipped
+    explains: tuple[str, ...] = ()  # the ids of rules whose matches near this one are hidden
+    mends: tuple[str, ...] = ()  # the same, but only for matches just before this one
     last_resort: bool = False  # shown only if no other rule finds an error
     vague: bool = False  # shown after the other errors
-    least: int = 0  # it is only information if every number that a pattern captures is smaller
+    least: int = 0  # if every captured number is smaller than this, the severity is info
     memory: bool = False  # it says that memory ran out
 
 
 def read_rules(*paths: Path) -> tuple[Rule, ...]:
-    """In their order. A line belongs to the first rule that matches it."""
+    """Returns the rules in their order. A line belongs to the first rule that matches it."""
     files = (tomllib.loads(path.read_text(encoding="utf-8")) for path in paths)
     return tuple(_rule(entry) for file in files for entry in file["rule"])
 

@@ -10,13 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eke.logrules.rules import Pattern, Rule
+from eke.texts import decode
 
 NEAR = 60  # lines within which two matches are taken for one event
-_MANY = 300  # matches in a block
-_JUST = 3  # lines from a failure to what mends it
-_KEPT, _REACH = 8, 200  # lines for a rule, and bytes before a match
+_MANY = 300  # with more matches than this in a block, their lines are blanked
+_MENDED_WITHIN = 3  # lines from a failure to the retry that mends it
+_KEPT = 8  # lines kept for each rule
+_REACH = 200  # bytes of a line kept before a match
 _SEAM = 4096  # bytes on each side of a cut between blocks in which a match may lie
-_WORDY = 100_000  # bytes of different words; a block of prose has fewer
+_WORDY = 100_000  # bytes of different words in a block; ordinary text has fewer
 _ENCODED = re.compile(rb"[a-z0-9+/]{60,}")
 _LETTERS = bytes(b if chr(b) in string.ascii_lowercase else 32 for b in range(256))
 # A verbose server prints its users' prompts, which may well quote an error.
@@ -38,17 +40,17 @@ class Hit:
 
 @dataclass(frozen=True)
 class Scan:
-    hits: tuple[Hit, ...]  # those that matter, the most telling first
+    hits: tuple[Hit, ...]  # those that matter, the likeliest cause first
     lines: int
 
 
 def scan(
     blocks: Iterable[bytes], rules: Sequence[Rule], facts: Mapping[str, Pattern] | None = None
 ) -> Scan:
-    """Each of `facts` captures a number, such as a setting that the log states."""
+    """Matches the rules. Each of `facts` captures a number, such as a setting in the log."""
     hits, known, before, open_end = dict[Rule, Hit](), dict[str, int](), 0, False
     patterns, lead = [pattern for rule in rules for pattern in rule.patterns], b""
-    for data in _unbroken(filter(None, blocks), patterns):
+    for data in _keep_matches_whole(filter(None, blocks), patterns):
         block, lead = _Block(data, before, lead), data[-2 * _REACH :]
         for rule in rules:
             if found := block.claim(rule):
@@ -58,10 +60,10 @@ def scan(
                     hit.facts = known | block.facts(facts or {}, found.places[-1])
         known |= block.facts(facts or {}, len(data))
         before, open_end = before + data.count(b"\n"), not data.endswith(b"\n")
-    return Scan(_telling(list(hits.values())), before + open_end)
+    return Scan(_ranked(list(hits.values())), before + open_end)
 
 
-def _unbroken(blocks: Iterable[bytes], patterns: Sequence[Pattern]) -> Iterator[bytes]:
+def _keep_matches_whole(blocks: Iterable[bytes], patterns: Sequence[Pattern]) -> Iterator[bytes]:
     """Moves each cut that would divide a match of several lines to after its last."""
     held = b""
     for data in blocks:
@@ -81,14 +83,14 @@ def _unbroken(blocks: Iterable[bytes], patterns: Sequence[Pattern]) -> Iterator[
 
 
 @dataclass(frozen=True)
-class _Found:
+class _Matches:
     count: int
     places: list[int]  # of the first match, and the last few
     amounts: list[int]
 
 
 class _Block:
-    """Matches are handled in arrays, since a log may repeat one failure a million times."""
+    """A part of the log. Its matches are arrays, as one failure may repeat a million times."""
 
     def __init__(self, data: bytes, before: int, lead: bytes) -> None:
         """`before` counts the lines of earlier blocks, and `lead` is the end of the last."""
@@ -100,7 +102,7 @@ class _Block:
             self._index()
 
     def _index(self) -> None:
-        """A block has few different words, so looking among them spares most searches of it."""
+        """Lists the block's distinct words. Checking that short list spares most full searches."""
         self._all_words = self.lower.translate(_LETTERS).split()
         self._words = b" ".join(set(self._all_words))
 
@@ -110,7 +112,7 @@ class _Block:
 
     @functools.cached_property
     def _open_until(self) -> NDArray[np.intp]:
-        """For each line, the place from which no rule may match in it."""
+        """Holds, for each line, the offset from which no rule may match in it."""
         until = np.full(len(self._ends) + 1, len(self.data))
         for mark in filter(self._may_hold, _QUOTED):
             places = np.array([match.start() for match in mark.regex.finditer(self.lower)], np.intp)
@@ -134,8 +136,8 @@ class _Block:
             self._has[cue] = cue in text
         return self._has[cue]
 
-    def claim(self, rule: Rule) -> _Found | None:
-        """The lines that it matches, and that no earlier rule has."""
+    def claim(self, rule: Rule) -> _Matches | None:
+        """Takes the lines that this rule matches and that no earlier rule has taken."""
         taken, amounts = [np.empty(0, np.intp)], []
         if rule.only_with and not any(word.encode() in self._words for word in rule.only_with):
             return None
@@ -153,26 +155,22 @@ class _Block:
                 amounts += [int(matches[i][1]) for i in np.flatnonzero(new)]
         if not len(places := np.sort(np.concatenate(taken))):
             return None
-        if len(places) > _MANY:  # so that no other pattern wades through them
+        if len(places) > _MANY:  # blank them, so that later patterns need not search them
             kept = np.repeat(
                 self._open_until > 0, np.diff(np.r_[-1, self._ends, len(self.data) - 1])
             )
             self.lower = (np.frombuffer(self.lower, np.uint8) * kept).tobytes()
-        return _Found(len(places), [int(places[0]), *map(int, places[-_KEPT:])], amounts)
+        return _Matches(len(places), [int(places[0]), *map(int, places[-_KEPT:])], amounts)
 
-    def add(self, hit: Hit, found: _Found) -> None:
+    def add(self, hit: Hit, found: _Matches) -> None:
         first, *lines = map(self._line, found.places)
-        hit.first, hit.last, hit.count = (
-            hit.first or first[0],
-            lines[-1][0],
-            hit.count + found.count,
-        )
+        hit.first, hit.last = hit.first or first[0], lines[-1][0]
+        hit.count += found.count
         hit.lines = [line for line in hit.lines + lines if line[0] > hit.last - NEAR][-_KEPT:]
-        if own := [
-            at for at, line in zip(found.places[1:], lines, strict=True) if line == hit.lines[0]
-        ]:
-            lead = self._lead + self.data[max(0, own[0] - 2 * _REACH) : own[0]]
-            hit.lead = lead[-2 * _REACH :].decode(errors="replace")
+        if hit.lines[0] in lines:
+            at = found.places[1 + lines.index(hit.lines[0])]
+            lead = self._lead + self.data[max(0, at - 2 * _REACH) : at]
+            hit.lead = decode(lead[-2 * _REACH :])[0]
         count, total, most = hit.amounts
         numbers = found.amounts
         hit.amounts = count + len(numbers), total + sum(numbers), max([most, *numbers])
@@ -186,19 +184,15 @@ class _Block:
         floor = max(0, place - _REACH)
         start = self.data.rfind(b"\n", floor, place) + 1 or floor
         line = self.data[start : place + 4 * _REACH].partition(b"\n")[0]
-        try:
-            text = line.decode()
-        except UnicodeDecodeError:
-            text = line.decode("cp1252", "replace")
-        return self.before + int(self._ends.searchsorted(place)) + 1, text
+        return self.before + int(self._ends.searchsorted(place)) + 1, decode(line)[0]
 
 
-def _telling(hits: list[Hit]) -> tuple[Hit, ...]:
+def _ranked(hits: list[Hit]) -> tuple[Hit, ...]:
     def near(line: int, other: Hit) -> bool:
         return min(abs(line - other.first), abs(line - other.last)) <= NEAR
 
     def explained(hit: Hit, other: Hit) -> bool:
-        mended = hit.rule.id in other.rule.mends and 0 < other.last - hit.last <= _JUST
+        mended = hit.rule.id in other.rule.mends and 0 < other.last - hit.last <= _MENDED_WITHIN
         meant = mended or hit.rule.id in other.rule.explains
         return meant and other is not hit and near(hit.first, other) and near(hit.last, other)
 

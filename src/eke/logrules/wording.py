@@ -1,12 +1,13 @@
-"""Words a hit as a finding."""
+"""Turns a rule's matches into a finding that quotes the log."""
 
 import re
 from collections.abc import Mapping
 
 from eke.findings import Finding
 from eke.logrules.scan import Hit
+from eke.texts import printable
 
-_LONGEST, _QUOTED = 240, 2
+_LONGEST, _QUOTED = 240, 2  # characters of a quoted line, and lines quoted
 _PREFIXES = re.compile(
     r"""(?:\s*(?:
       \[?\d{4}[-/]\d\d[-/]\d\d[T\ _-]+\d\d:\d\d:\d\d[\d.,]*(?:Z|\ ?[+-]\d\d:?\d\d)?\]?  # a date
@@ -20,17 +21,15 @@ _PREFIXES = re.compile(
 
 def finding(hit: Hit, values: Mapping[str, str] | None = None) -> Finding:
     """`values` fill the names in braces in a rule's texts."""
-    rule, lines = hit.rule, [_bare(text) for _, text in hit.lines]
-    case = next(
-        (
-            c
-            for c in rule.cases
-            if any(map(c.when.search, [hit.lead] if c.lead else lines + hit.explained))
-        ),
-        None,
+    rule, lines = hit.rule, [_without_prefix(text) for _, text in hit.lines]
+    cases = (
+        case
+        for case in rule.cases
+        if any(map(case.when.search, [hit.lead] if case.lead else lines + hit.explained))
     )
-    telling = [line for line in lines if case and case.when.search(line)]
-    quoted = list(dict.fromkeys([lines[0], *telling[:1], lines[-1]]))[:_QUOTED]
+    case = next(cases, None)
+    matching = [line for line in lines if case and case.when.search(line)]
+    quoted = list(dict.fromkeys([lines[0], *matching[:1], lines[-1]]))[:_QUOTED]
     again = f", the last of {hit.count:,} such lines" if hit.count > len(lines) else ""
     where = f"Line {hit.lines[0][0]:,}{' on' * (len(lines) > 1)}{again}"
     known, total, most = hit.amounts
@@ -45,7 +44,7 @@ def finding(hit: Hit, values: Mapping[str, str] | None = None) -> Finding:
     )
 
 
-def _bare(line: str) -> str:
+def _without_prefix(line: str) -> str:
     prefix = _PREFIXES.match(line)
     text = " ".join(line[prefix.end() if prefix else 0 :].partition('\\n","stream"')[0].split())
-    return "".join(c if c.isprintable() else "?" for c in text)
+    return printable(text)

@@ -1,4 +1,4 @@
-"""GGUF facts, the sample models and random-weight twins."""
+"""Reads GGUF headers, downloads the sample models, and writes models with random weights."""
 
 from eke.model.facts import Model, read_model
 from eke.model.locate import open_model

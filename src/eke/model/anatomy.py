@@ -1,4 +1,4 @@
-"""A model layer by layer, in the sizes that decide how much memory it takes."""
+"""Describes a model layer by layer, in the sizes that decide how much memory it takes."""
 
 from dataclasses import dataclass
 
@@ -38,13 +38,13 @@ class Anatomy:
     flash_attn: bool
 
     def rewinds(self, swa_full: bool = False) -> bool:
-        """Whether its cache is known to be able to go back to any token."""
+        """Tells whether its KV cache is known to be able to rewind to any token."""
         limited = (layer.state or (layer.window and not swa_full) for layer in self.layers)
         return self.known and not any(limited)
 
 
 class _Keys:
-    """The architecture's keys, checked as they are read."""
+    """Reads the architecture's keys from the header, and checks that each is in range."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -61,7 +61,7 @@ class _Keys:
         return int(value)
 
     def number(self, key: str, default: int = 0, layer: int | None = None) -> int:
-        """Of a per-layer list, that layer's entry, or else the largest."""
+        """If the key is a per-layer list, this is the entry of `layer`, or else the largest."""
         value = self.get(key)
         if not isinstance(value, tuple):
             return default if value is None else self.checked(key, value)
@@ -147,7 +147,7 @@ def _window(keys: _Keys, rules: Rules, index: int, trunk: int) -> int:
 
 
 def _state(keys: _Keys) -> tuple[int, int]:
-    """A recurrent layer's floats of state, and the width that it works at."""
+    """Returns the number of floats in a recurrent layer's state, and its inner width."""
     width, taps = keys.number("embedding_length"), keys.number("ssm.conv_kernel")
     if head := keys.number("wkv.head_size"):  # RWKV
         return width * (keys.number("token_shift_count", 2) + head), 2 * width

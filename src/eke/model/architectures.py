@@ -1,4 +1,4 @@
-"""What llama.cpp knows about an architecture that its header does not say."""
+"""Lists what llama.cpp hard-codes about each architecture, and the GGUF header does not say."""
 
 from dataclasses import dataclass
 from typing import Literal

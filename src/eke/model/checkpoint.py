@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 
+from eke.model.k_quants import Floats
 from eke.model.presets import Shapes
-from eke.model.writer import Floats
 
 _COUNTS = {
     "block_count": "num_hidden_layers",

@@ -1,8 +1,9 @@
-"""A model as its files describe it, checked to be whole."""
+"""Reads a model's headers, and checks that its files are whole."""
 
+import contextlib
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTAL
 
 
 class DamagedModel(BadInput):
-    """The files are there, but are no whole model. `kind` is the id of doctor's finding."""
+    """The files exist but do not make a whole model. `kind` is the id of doctor's finding."""
 
     def __init__(self, message: str, kind: str = "damaged-model") -> None:
         super().__init__(message)
@@ -77,10 +78,9 @@ def read_model(path: Path | str, *, header_only: bool = False) -> Model:
     path = Path(path).absolute()
     shards = tuple(path.with_name(name) for name in shard_names(path.name))
     if len(shards) > 1 and (missing := next((s for s in shards if not s.exists()), None)):
-        said = f"{missing} is missing. Download all {len(shards)} shards into that folder."
-        raise (
-            DamagedModel(said, "missing-shard") if any(map(Path.exists, shards)) else BadInput(said)
-        )
+        message = f"{missing} is missing. Download all {len(shards)} shards into that folder."
+        some_exist = any(map(Path.exists, shards))
+        raise DamagedModel(message, "missing-shard") if some_exist else BadInput(message)
     headers, digests = zip(*(_read_shard(shard, header_only) for shard in shards), strict=True)
     return join_shards(shards, headers, b"".join(digests))
 
@@ -90,8 +90,8 @@ def join_shards(
 ) -> Model:
     _check_split(shards, headers)
     if not isinstance(headers[0].metadata.get("general.architecture"), str):
-        said = f"{shards[0]} names no architecture. Give a GGUF file that is a model."
-        raise DamagedModel(said, "not-a-model")
+        message = f"{shards[0]} names no architecture. Give a GGUF file that is a model."
+        raise DamagedModel(message, "not-a-model")
     return Model(
         shards=tuple(shards),
         identity=hashlib.sha256(digest).hexdigest()[:32],
@@ -110,9 +110,21 @@ def checked_length(header: Header, size: int) -> Header:
     return header.sized(size)
 
 
-def _read_shard(path: Path, header_only: bool) -> tuple[Header, bytes]:
-    """The header, and a digest of it and of 16 samples of the weights."""
+@contextlib.contextmanager
+def explained(path: Path) -> Iterator[None]:
+    """Turns a failure to read a header into a message that names the file."""
     try:
+        yield
+    except HeaderError as error:
+        raise DamagedModel(f"{path} {error}", error.kind) from error
+    except OSError as error:
+        why = error.strerror or error
+        raise BadInput(f"Cannot read {path} ({why}). Check the path.") from error
+
+
+def _read_shard(path: Path, header_only: bool) -> tuple[Header, bytes]:
+    """Returns the header, and a digest of it and of 16 samples of the weights."""
+    with explained(path):
         size = path.stat().st_size
         if not path.is_file():
             raise HeaderError("is not a regular file. Give a GGUF file.")
@@ -126,10 +138,6 @@ def _read_shard(path: Path, header_only: bool) -> tuple[Header, bytes]:
             for part in range(16):
                 file.seek(header.data_start + max(0, size - header.data_start) * part // 16)
                 digest.update(file.read(4096))
-    except HeaderError as error:
-        raise DamagedModel(f"{path} {error}", error.kind) from error
-    except OSError as error:
-        raise BadInput(f"Cannot read {path} ({error.strerror}). Check the path.") from error
     return header, digest.digest()
 
 

@@ -29,7 +29,7 @@ class Stream(Protocol):
 
 
 class HeaderError(ValueError):
-    """Completes the sentence "<file> ...", and ends with the fix."""
+    """Its message completes the sentence "<file> ...", and ends with the fix."""
 
     def __init__(self, message: str, kind: str = "not-a-model") -> None:
         super().__init__(message)
@@ -60,7 +60,7 @@ class Header:
     metadata: dict[str, Any]
     tensors: tuple[TensorInfo, ...]
     data_start: int
-    spans: dict[str, tuple[int, int]] = field(default_factory=dict)  # of each key with its value
+    spans: dict[str, tuple[int, int]] = field(default_factory=dict)  # each key's start and end
 
     @property
     def file_bytes(self) -> int:
@@ -97,7 +97,7 @@ class _HeaderReader:
     def position(self) -> int:
         return self.dropped + self.at
 
-    def allow(self, count: int) -> None:
+    def check_size(self, count: int) -> None:
         if self.position + count > MAX_HEADER_BYTES:
             raise _damaged(f"it claims more than the limit of {MAX_HEADER_BYTES >> 20} MiB")
 
@@ -105,7 +105,7 @@ class _HeaderReader:
         missing = self.at + count - len(self.buffer)
         if missing <= 0:
             return
-        self.allow(count)
+        self.check_size(count)
         self.buffer = self.buffer[self.at :] + self.stream.read(max(missing, _CHUNK))
         self.dropped += self.at
         self.at = 0
@@ -118,7 +118,7 @@ class _HeaderReader:
         if self.at + count <= len(self.buffer):
             self.at += count
             return
-        self.allow(count)
+        self.check_size(count)
         if not self.stream.seekable():
             for done in range(0, count, _CHUNK):
                 self.take(min(_CHUNK, count - done))
@@ -133,7 +133,7 @@ class _HeaderReader:
         self.at += count
         return self.buffer[self.at - count : self.at]
 
-    def spend(self, count: int) -> None:
+    def count_memory(self, count: int) -> None:
         self.room -= count
         if self.room < 0:
             raise _damaged(f"its metadata passes the limit of {MAX_KEPT_BYTES >> 20} MiB")
@@ -156,7 +156,7 @@ class _HeaderReader:
             self.skip(length)
             return LongArray(length)
         text = self.take(length).decode(errors="replace")
-        self.spend(64 + length * (1 if text.isascii() else 4))
+        self.count_memory(64 + length * (1 if text.isascii() else 4))
         return text
 
     def name(self) -> str:
@@ -182,7 +182,7 @@ class _HeaderReader:
         if count <= kept_items:
             if kind == _STRING:
                 return tuple(self.text() for _ in range(count))
-            self.spend(40 * count)
+            self.count_memory(40 * count)
             return self.numbers(_NUMBERS[kind], count)
         if kind != _STRING:
             self.skip(count * struct.calcsize(f"<{_NUMBERS[kind]}"))
@@ -217,9 +217,8 @@ class _HeaderReader:
             raise _damaged(f"a tensor of {' × '.join(map(str, shape))} values")
         kind, offset = self.integer("I"), self.integer("Q")
         known = types.BY_NUMBER.get(kind)
-        return TensorInfo(
-            name, shape, kind, offset, known.size(math.prod(shape)) if known else None
-        )
+        size = known.size(math.prod(shape)) if known else None
+        return TensorInfo(name, shape, kind, offset, size)
 
 
 def not_gguf(start: bytes, otherwise: str = "") -> HeaderError:

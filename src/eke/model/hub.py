@@ -34,7 +34,7 @@ def explained(repo: str) -> Iterator[None]:
 
 
 def list_files(repo: str) -> list[str]:
-    """The repository's files; without a network, those downloaded before."""
+    """Lists the repository's files or, without a network, those downloaded before."""
     from huggingface_hub import model_info
 
     try:

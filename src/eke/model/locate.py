@@ -1,4 +1,4 @@
-"""From what a user types as MODEL to a model on disk."""
+"""Finds the model that a user names as MODEL, on disk or on Hugging Face."""
 
 import re
 from collections.abc import Iterable
@@ -22,7 +22,9 @@ def open_model(source: str | Path | None = None, progress: Progress = QUIET) -> 
 
         return read_model(sample_model(progress))
     if isinstance(source, str) and source.startswith("hf:"):
-        return read_model(_download(source, progress))
+        repo, chosen = _chosen(source)
+        shards = [hub.download(repo, name, progress) for name in shard_names(chosen)]
+        return read_model(shards[0])
     return read_model(_file(source))
 
 
@@ -40,38 +42,40 @@ def open_headers(source: str | Path | None, progress: Progress = QUIET) -> Model
 
 
 def repository_models(source: str) -> tuple[str, list[str]]:
-    """The repository of `hf:owner/repo[:QUANT]`, and the first file of each model meant."""
-    repo, quant = _parse(source)
-    models = _some(_models(hub.list_files(repo)), source)
-    return repo, _matching(repo, models, quant) if quant else models
+    """Returns the repository of `hf:owner/repo[:QUANT]`, and each matching model's first file."""
+    match = re.fullmatch(r"hf:(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?", source)
+    if not match:
+        raise BadInput(f"{source} is not a repository. Write hf:owner/repo or hf:owner/repo:QUANT.")
+    repo, quant = match.groups()
+    models = _models(hub.list_files(repo), source)
+    if not (matching := _named(models, quant) if quant else models):
+        raise BadInput(f"{repo} has no {quant} model. Choose from: {_listed(models)}.")
+    return repo, matching
 
 
 def _file(source: str | Path) -> Path:
     path = Path(source).expanduser()
     if path.is_dir():
-        path /= _only(_models(entry.name for entry in path.iterdir()), str(path), "Name one file")
+        models = _models((entry.name for entry in path.iterdir()), str(path))
+        path /= _only(models, str(path), "Name one file")
     return path
 
 
-def _models(files: Iterable[str]) -> list[str]:
-    """The first file of each model, leaving out projectors and hidden files."""
+def _models(files: Iterable[str], place: str) -> list[str]:
+    """Returns the first file of each model, leaving out projectors and hidden files."""
     wanted = (
         name
         for name in files
         if name.lower().endswith(".gguf")
         and not re.search(r"mmproj|imatrix\.gguf|(^|/)\.", name, re.IGNORECASE)
     )
-    return sorted({shard_names(name)[0] for name in wanted})
-
-
-def _some(models: list[str], place: str) -> list[str]:
-    if not models:
+    if not (models := sorted({shard_names(name)[0] for name in wanted})):
         raise BadInput(f"{place} holds no GGUF model. Give a .gguf file or a place that has one.")
     return models
 
 
 def _only(models: list[str], place: str, fix: str) -> str:
-    if len(_some(models, place)) > 1:
+    if len(models) > 1:
         raise BadInput(f"{place} holds {len(models)} models ({_listed(models)}). {fix}.")
     return models[0]
 
@@ -80,32 +84,13 @@ def _listed(models: list[str]) -> str:
     return ", ".join(models[:8]) + (", ..." if len(models) > 8 else "")
 
 
-def _parse(source: str) -> tuple[str, str | None]:
-    match = re.fullmatch(r"hf:(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?", source)
-    if not match:
-        raise BadInput(f"{source} is not a repository. Write hf:owner/repo or hf:owner/repo:QUANT.")
-    return match[1], match[2]
-
-
 def _named(models: list[str], quant: str) -> list[str]:
     word = re.compile(rf"(^|[-_./]){re.escape(quant)}([-.]|$)", re.IGNORECASE)
     return [name for name in models if word.search(name)]
 
 
-def _matching(repo: str, models: list[str], quant: str) -> list[str]:
-    if not (matching := _named(models, quant)):
-        raise BadInput(f"{repo} has no {quant} model. Choose from: {_listed(models)}.")
-    return matching
-
-
 def _chosen(source: str) -> tuple[str, str]:
     repo, models = repository_models(source)
-    if not _parse(source)[1]:
+    if source == f"hf:{repo}":
         models = _named(models, DEFAULT_QUANT) or models
     return repo, _only(models, source, f"Choose one by its name, as in hf:{repo}:Q8_0")
-
-
-def _download(source: str, progress: Progress) -> Path:
-    repo, chosen = _chosen(source)
-    first, *_ = [hub.download(repo, name, progress) for name in shard_names(chosen)]
-    return first

@@ -1,11 +1,9 @@
-"""Writes the twin of any model from its header: the same keys, tensors and types."""
+"""Writes a model with random weights and the same keys, tensors and types as another."""
 
-import contextlib
 import re
 import struct
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,7 +46,7 @@ def write_lookalike(model: Model, path: Path, seed: int = 0, progress: Progress 
 
 
 def encode_header(tensors: tuple[TensorInfo, ...], keys: list[bytes], alignment: int) -> bytes:
-    """A whole header, from its encoded keys, for tensors that follow it in this order."""
+    """Builds a GGUF header from encoded keys, for tensors that follow it in this order."""
     parts, offset = [struct.pack("<4sIQQ", b"GGUF", 3, len(tensors), len(keys)), *keys], 0
     for tensor in tensors:
         name, axes = tensor.name.encode(), len(tensor.shape)
@@ -74,11 +72,8 @@ def _check(model: Model, path: Path) -> None:
         raise BadInput(f"{path} is the model itself. Give another file to write.")
 
 
-@contextlib.contextmanager
-def first_file(model: Model) -> Iterator[Stream]:
-    name = model.path.as_posix()
-    with RemoteFile(model.repo, name) if model.repo else model.path.open("rb") as file:
-        yield file
+def first_file(model: Model) -> AbstractContextManager[Stream]:
+    return RemoteFile(model.repo, model.path.as_posix()) if model.repo else model.path.open("rb")
 
 
 def span(source: Stream, start: int, end: int) -> bytes:
@@ -87,7 +82,7 @@ def span(source: Stream, start: int, end: int) -> bytes:
 
 
 def _plain_tokens(header: Header) -> NDArray[np.bool_]:
-    tokens: Any = header.metadata.get(_TOKENS, ())
-    kinds: Any = header.metadata.get(_KINDS, [_NORMAL] * len(tokens))
+    tokens = header.metadata.get(_TOKENS, ())
+    kinds = header.metadata.get(_KINDS, [_NORMAL] * len(tokens))
     pairs = zip(tokens, kinds, strict=False)
     return np.array([kind == _NORMAL and bool(_PLAIN.fullmatch(str(t))) for t, kind in pairs], bool)

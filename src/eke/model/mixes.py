@@ -1,4 +1,4 @@
-"""Which storage type each matrix of a quantised model gets."""
+"""A mix, such as Q4_K_M, says which storage type each matrix of a quantised model gets."""
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Mix:
     name: str  # as llama-quantize names it, such as Q4_K_M
-    matrix_type: Callable[[str], str]  # from a tensor's name to its type's, such as q6_k
+    matrix_type: Callable[[str], str]  # maps a tensor's name to a type's name, such as q6_k
 
 
 def plain_mix(name: str, kind: str) -> Mix:

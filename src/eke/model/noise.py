@@ -1,4 +1,4 @@
-"""Random weights in any storage type, at the speed of a memory copy."""
+"""Makes random weights in any storage type, at the speed of a memory copy."""
 
 import math
 from collections.abc import Iterator
@@ -8,9 +8,8 @@ from gguf import GGMLQuantizationType, quants
 from numpy.typing import NDArray
 
 from eke.model.header import TensorInfo
+from eke.model.k_quants import Bytes
 from eke.model.types import BY_NUMBER
-
-Bytes = NDArray[np.uint8]
 
 _POOL_VALUES = 1 << 20
 _CHUNK_BYTES = 1 << 23
@@ -36,7 +35,7 @@ def can_fill(kind: int) -> bool:
 
 
 def constant(kind: int, count: int, value: float) -> bytes:
-    """`count` equal values; zeros in a type that is not a float."""
+    """Encodes `count` equal values, or zeros if the type is not a float."""
     if BY_NUMBER[kind].name not in _FLOATS:
         return bytes(BY_NUMBER[kind].size(count))
     return quants.quantize(np.full(count, value, np.float32), GGMLQuantizationType(kind)).tobytes()
@@ -57,7 +56,7 @@ class Noise:
         self._pools: dict[tuple[int, float], Bytes] = {}
 
     def fill(self, tensor: TensorInfo, plain: NDArray[np.bool_] | None = None) -> Iterator[bytes]:
-        """A tensor's bytes, some at a time. For the output, `plain` marks the tokens to write."""
+        """Yields a tensor's bytes in chunks. Output rows that `plain` does not mark are zero."""
         if not tensor.size:
             return
         count, name = math.prod(tensor.shape), tensor.name
@@ -77,7 +76,7 @@ class Noise:
             start += len(rows)
 
     def rows(self, kind: int, count: int, width: int, spread: float) -> Iterator[Bytes]:
-        """`count` rows of `width` values whose deviation is near `spread`, some at a time."""
+        """Yields, in chunks, `count` rows of `width` values whose deviation is near `spread`."""
         if (kind, spread) not in self._pools:
             self._pools[kind, spread] = self._pool(kind, spread)
         pool, row_bytes = self._pools[kind, spread], BY_NUMBER[kind].size(width)

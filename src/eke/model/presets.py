@@ -1,4 +1,4 @@
-"""The shapes of the twins: which keys and tensors llama.cpp expects of each architecture."""
+"""Lists the keys and tensors that llama.cpp expects of each preset of `eke twin`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -60,23 +60,21 @@ class Preset:
         shapes: Shapes = {"token_embd": (vocabulary, self.width), final_norm: (self.width,)}
         if not self.tied:
             shapes["output"] = (vocabulary, self.width)
+        norms: Shapes = dict.fromkeys(self._norms(), (self.width,))
         for i in range(self.layers):
-            shapes |= {f"blk.{i}.{name}": shape for name, shape in self._layer(i).items()}
+            layer = norms | self._mixer(i) | self._feed_forward()
+            shapes |= {f"blk.{i}.{name}": shape for name, shape in layer.items()}
         return {
             name if name.endswith((".bias", ".ssm_a")) else f"{name}.weight": shape
             for name, shape in shapes.items()
         }
-
-    def _layer(self, index: int) -> Shapes:
-        norms: Shapes = dict.fromkeys(self._norms(), (self.width,))
-        return norms | self._mixer(index) | self._feed_forward()
 
     def _norms(self) -> list[str]:
         extra = ["post_attention_norm", "post_ffw_norm"] if self.architecture == "gemma3" else []
         return ["attn_norm", "ffn_norm", *extra]
 
     def _mixer(self, index: int) -> Shapes:
-        """The part of a layer that looks at earlier tokens."""
+        """Returns the tensors of a layer's attention, or of the convolution that replaces it."""
         width = self.width
         if index in self.convolution_layers:
             return {

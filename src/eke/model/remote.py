@@ -15,7 +15,10 @@ _FIRST_RANGE, _LARGEST_RANGE = 1 << 17, 1 << 22
 
 
 class RemoteFile:
-    """Ranges grow while it is read in order. Where they are ignored, it hangs up when done."""
+    """Reads a file by HTTP ranges, which grow while it is read in order.
+
+    If the server ignores ranges, the connection is closed once enough has been read.
+    """
 
     def __init__(self, repo: str, name: str) -> None:
         self.repo, self.name = repo, name
@@ -24,7 +27,7 @@ class RemoteFile:
         self._range = _FIRST_RANGE
         self._open = contextlib.ExitStack()
         self._chunks: Iterator[bytes] = iter(())
-        self._held, self._held_at = b"", 0  # the last piece of the reply
+        self._chunk, self._chunk_at = b"", 0  # the last piece of the reply
         self._ranges_work = True
 
     def seekable(self) -> bool:
@@ -37,22 +40,20 @@ class RemoteFile:
         parts, asked_at = [], None
         with hub.explained(self.repo):
             while count and (self.size is None or self._position < self.size):
-                ahead = self._position - self._held_at
-                if 0 <= ahead < len(self._held):
-                    parts.append(self._held[ahead : ahead + count])
+                ahead = self._position - self._chunk_at
+                read_on = ahead >= 0 and (ahead < _FIRST_RANGE or not self._ranges_work)
+                if 0 <= ahead < len(self._chunk):
+                    parts.append(self._chunk[ahead : ahead + count])
                     self._position += len(parts[-1])
                     count -= len(parts[-1])
-                elif self._worth_reading_on(ahead) and (piece := next(self._chunks, b"")):
-                    self._held, self._held_at = piece, self._held_at + len(self._held)
+                elif read_on and (piece := next(self._chunks, b"")):
+                    self._chunk, self._chunk_at = piece, self._chunk_at + len(self._chunk)
                 elif asked_at == self._position:
                     break  # a fresh reply ended before this place
                 else:
                     asked_at = self._position
-                    self._request(in_order=ahead == len(self._held) > 0)
+                    self._request(in_order=ahead == len(self._chunk) > 0)
         return b"".join(parts)
-
-    def _worth_reading_on(self, ahead: int) -> bool:
-        return ahead >= 0 and (ahead < _FIRST_RANGE or not self._ranges_work)
 
     def _request(self, in_order: bool) -> None:
         from huggingface_hub import get_session, hf_hub_url
@@ -69,7 +70,7 @@ class RemoteFile:
         reply: Any = self._open.enter_context(
             get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=30)
         )
-        self._held, self._held_at, self._chunks = b"", 0, iter(())
+        self._chunk, self._chunk_at, self._chunks = b"", 0, iter(())
         if reply.status_code == 416:
             self.size = self._position
             return
@@ -81,7 +82,7 @@ class RemoteFile:
             span = re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", reply.headers.get("Content-Range", ""))
             if not span or int(span[1]) > self._position:
                 raise EkeError(f"The hub sent the wrong part of {self.name}. Check your proxy.")
-            self._held_at, length = int(span[1]), span[2]
+            self._chunk_at, length = int(span[1]), span[2]
         else:
             length = reply.headers.get("Content-Length", "")
         self.size = int(length) if length.isdecimal() else None
@@ -95,7 +96,7 @@ class RemoteFile:
 
 
 def read_remote(repo: str, name: str, lengths: dict[str, int] | None = None) -> Model:
-    """The model whose first file is `name`.
+    """Reads the model whose first file is `name`.
 
     `lengths` remembers how long its vocabulary is. Pass the same dict for the other quantisations,
     and theirs is not downloaded.
@@ -118,4 +119,4 @@ def _read_shard(repo: str, name: str, lengths: Mapping[str, int]) -> Header:
             if not lengths:
                 cause = str(error).rsplit(". ", 1)[0]
                 raise BadInput(f"{name} in {repo} {cause}. Choose another file.") from error
-    return _read_shard(repo, name, {})  # its vocabulary was another one
+    return _read_shard(repo, name, {})  # `lengths` was wrong: this file has another vocabulary

@@ -3,7 +3,6 @@
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
@@ -40,7 +39,7 @@ _SAMPLES = {
 def sample_model(
     progress: Progress = QUIET, kind: str = "dense", folder: Path | None = None
 ) -> Path:
-    """A sample's path, in `folder` or else among eke's models. It is converted if it is missing.
+    """Returns a sample's path, in `folder` or among eke's models. A missing one is converted.
 
     "dense" downloads 270 MB and writes 145 MB; "moe" downloads 2.7 GB and writes 820 MB.
     """
@@ -57,10 +56,10 @@ def sample_model(
 
 
 def _convert(sample: _Sample, path: Path, progress: Progress) -> None:
-    def fetch_json(name: str) -> Any:
-        return json.loads(hub.download(sample.repo, name, progress).read_bytes())
-
-    config, tokenizer = fetch_json("config.json"), fetch_json("tokenizer_config.json")
+    config, tokenizer = (
+        json.loads(hub.download(sample.repo, name, progress).read_bytes())
+        for name in ("config.json", "tokenizer_config.json")
+    )
     checkpoint = Checkpoint(hub.download(sample.repo, "model.safetensors", progress), config)
     blueprint = Blueprint(
         name=sample.name,

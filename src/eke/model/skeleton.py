@@ -1,4 +1,4 @@
-"""A model with another's vocabulary and chat template, and next to no weights.
+"""Writes a model with another model's vocabulary and chat template, and almost no weights.
 
 The engine renders and counts prompts on it just as on the original, but starts at once and needs no
 memory to speak of, so it can run beside the server that it is asked about.

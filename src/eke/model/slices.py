@@ -1,4 +1,4 @@
-"""Slices: twins of a few layers of a large model, with its true widths and storage types."""
+"""A slice has a few layers of a large model's true widths and types, with random weights."""
 
 from dataclasses import dataclass, replace
 

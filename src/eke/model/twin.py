@@ -10,6 +10,7 @@ import numpy as np
 
 from eke.errors import BadInput
 from eke.model.header import TensorInfo
+from eke.model.k_quants import Floats
 from eke.model.locate import open_headers
 from eke.model.lookalike import write_lookalike
 from eke.model.noise import Noise
@@ -17,7 +18,7 @@ from eke.model.presets import PRESETS, Preset
 from eke.model.slices import SLICES
 from eke.model.types import BY_NUMBER
 from eke.model.vocabulary import Vocabulary, sample_vocabulary
-from eke.model.writer import Blueprint, Floats, write_encoded, write_model
+from eke.model.writer import Blueprint, write_encoded, write_model
 from eke.progress import QUIET, Progress
 
 
@@ -80,7 +81,7 @@ def twin_blueprint(name: str, preset: Preset, vocabulary: Vocabulary) -> Bluepri
 
 
 def noise_for(blueprint: Blueprint, noise: Noise) -> Callable[[str], Iterator[bytes]]:
-    """Fills a blueprint's tensors, of any type and size, as a lookalike's are filled."""
+    """Returns a function that gives random bytes for any tensor of the blueprint."""
     output = "output.weight" if "output.weight" in blueprint.shapes else "token_embd.weight"
     plain = np.array(blueprint.vocabulary.plain_text())
 

@@ -4,19 +4,14 @@ import json
 from dataclasses import dataclass, replace
 
 from gguf import GGUFWriter, TokenType
+from gguf.vocab import bytes_to_unicode
 
 from eke.model import hub
 from eke.progress import Progress
 
 SAMPLE_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _START, _END = "<|im_start|>", "<|im_end|>"
-
-
-def _byte_symbols() -> list[str]:
-    """How byte-level BPE spells each byte: as itself if visible, else as a letter from U+0100."""
-    spare = iter(range(256, 512))
-    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    return [chr(byte if byte in visible else next(spare)) for byte in range(256)]
+_SYMBOLS = bytes_to_unicode()  # the character with which byte-level BPE spells each byte
 
 
 @dataclass(frozen=True)
@@ -38,8 +33,7 @@ class Vocabulary:
 
     def plain_text(self) -> list[bool]:
         """For each token, whether it is ordinary printable ASCII."""
-        symbols = _byte_symbols()
-        printable = {symbols[byte] for byte in (0x0A, *range(0x20, 0x7F))}
+        printable = {_SYMBOLS[byte] for byte in (0x0A, *range(0x20, 0x7F))}
         return [
             kind == TokenType.NORMAL and printable.issuperset(token)
             for token, kind in zip(self.tokens, self.kinds, strict=True)
@@ -57,7 +51,7 @@ class Vocabulary:
 
 
 def sample_vocabulary(progress: Progress) -> Vocabulary:
-    """SmolLM2's tokenizer: a 2 MB download, kept afterwards."""
+    """Returns SmolLM2's tokenizer, which is a download of 2 MB the first time."""
     return download_vocabulary(SAMPLE_REPO, progress)
 
 
@@ -75,6 +69,6 @@ def download_vocabulary(repo: str, progress: Progress) -> Vocabulary:
 
 
 def byte_vocabulary() -> Vocabulary:
-    """A token for each byte, and the one merge without which llama.cpp would not load it."""
-    tokens = [_START, _END, *_byte_symbols(), "th"]
+    """Has a token for each byte, and one merge, without which llama.cpp would not load it."""
+    tokens = [_START, _END, *(_SYMBOLS[byte] for byte in range(256)), "th"]
     return Vocabulary(tokens, [TokenType.CONTROL] * 2 + [TokenType.NORMAL] * 257, ["t h"])

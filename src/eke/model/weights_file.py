@@ -1,12 +1,12 @@
-"""The tensors in a safetensors or GGUF file of any kind of model, from its header."""
+"""Lists the tensors in a safetensors or GGUF file of any kind of model, from its header."""
 
 import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from eke.errors import BadInput, first_line
-from eke.model.facts import checked_length
+from eke.errors import first_line
+from eke.model.facts import checked_length, explained
 from eke.model.header import HeaderError, not_gguf, read_header
 from eke.model.types import BY_NUMBER
 
@@ -21,7 +21,7 @@ class Weight:
 
 
 def read_weights(path: Path) -> list[Weight]:
-    try:
+    with explained(path):
         if path.exists() and not path.is_file():
             raise HeaderError("is not a regular file. Give a safetensors or GGUF file.")
         with path.open("rb") as file:
@@ -36,12 +36,6 @@ def read_weights(path: Path) -> list[Weight]:
         if path.suffix.lower() in _PICKLED:
             raise HeaderError("is a pickle, which has no header to read. Give its safetensors.")
         raise not_gguf(start, "is neither safetensors nor GGUF. Give a file of weights.")
-    except HeaderError as error:
-        raise BadInput(f"{path} {error}") from error
-    except OSError as error:
-        raise BadInput(
-            f"Cannot read {path} ({error.strerror or error}). Check the path."
-        ) from error
 
 
 def _safetensors(path: Path) -> list[Weight]:
@@ -57,7 +51,7 @@ def _safetensors(path: Path) -> list[Weight]:
 
 
 def _weight(name: str, dtype: str, shape: list[int]) -> Weight:
-    said = re.match(r"([A-Z]+)(\d+)", dtype)
-    letters, bits = (said[1], int(said[2])) if said else ("I", 8)  # BOOL
+    match = re.match(r"([A-Z]+)(\d+)", dtype)
+    letters, bits = (match[1], int(match[2])) if match else ("I", 8)  # BOOL
     kind = {"F": "fp", "BF": "bf"}.get(letters, "int")
     return Weight(name, f"{kind}{bits}", math.prod(shape) * bits // 8)

@@ -17,8 +17,6 @@ from eke.model.presets import Shapes
 from eke.model.vocabulary import Vocabulary
 from eke.progress import Progress
 
-__all__ = ["Blueprint", "Floats", "write_encoded", "write_model"]
-
 
 @dataclass(frozen=True)
 class Blueprint:
@@ -32,7 +30,7 @@ class Blueprint:
     mix: Mix = Q8_0
 
     def stored_type(self, name: str) -> GGMLQuantizationType:
-        """The mix's type for matrices; llama.cpp wants norms, routers and convolutions in F32."""
+        """Matrices get the mix's type. llama.cpp wants norms, routers and convolutions in F32."""
         shape = self.shapes[name]
         exact = not self.quantised or len(shape) == 1 or shape[-1] % 32 or "ffn_gate_inp" in name
         return GGMLQuantizationType["F32" if exact else self.mix.matrix_type(name).upper()]

@@ -1,4 +1,4 @@
-"""What a prompt is made of, and why one prompt does not extend another."""
+"""Explains what a prompt is made of, and why it misses the cache of an earlier prompt."""
 
 from eke.prompting.breakdown import Breakdown, break_down
 from eke.prompting.divergence import Divergence, diverge

@@ -1,4 +1,4 @@
-"""Shares a prompt's tokens out among its system prompt, tools and messages."""
+"""Counts the tokens of a prompt's system prompt, tools and messages."""
 
 import contextlib
 from dataclasses import dataclass
@@ -28,24 +28,23 @@ class Breakdown:
 
     @property
     def template(self) -> int:
-        """The template's own words and marks."""
+        """The number of tokens that the chat template itself adds."""
         return self.tokens - self.system - sum(p.tokens for p in (*self.tools, *self.history))
 
 
 def break_down(prompt: Prompt) -> Breakdown:
-    """A tool counts for what it adds to a rendered prompt, and a message for its own texts."""
+    """A tool's count is what it adds to a rendered prompt; a message's is that of its texts."""
     text, messages = prompt.text or "", prompt.messages
     first = system_count(messages)
 
     def count(words: str) -> int:
         return len(prompt.server.tokenize(words)) if words else 0
 
-    def said(message: Document) -> int:
-        shown = [text_of(message)] + [reasoning_of(message)] * (
-            reasoning_of(message).strip() in text
-        )
-        if "</think>" in shown[0] and shown[0].partition("</think>")[0].strip() not in text:
-            shown[0] = shown[0].rpartition("</think>")[2]
+    def size(message: Document) -> int:
+        content, reasoning = text_of(message), reasoning_of(message)
+        if "</think>" in content and content.partition("</think>")[0].strip() not in text:
+            content = content.rpartition("</think>")[2]
+        shown = [content, reasoning if reasoning.strip() in text else ""]
         for function in (call["function"] for call in calls_of(message)):
             if function["name"] in text:
                 shown += [function["name"], str(function.get("arguments", ""))]
@@ -54,9 +53,9 @@ def break_down(prompt: Prompt) -> Breakdown:
     thoughts = (reasoning_of(message).strip() for message in messages)
     return Breakdown(
         tokens=len(prompt.tokens),
-        system=sum(map(said, messages[:first])),
+        system=sum(map(size, messages[:first])),
         tools=_tools(prompt),
-        history=tuple(Part(m["role"], said(m), i) for i, m in enumerate(messages) if i >= first),
+        history=tuple(Part(m["role"], size(m), i) for i, m in enumerate(messages) if i >= first),
         dropped_thinking=sum(count(thought) for thought in thoughts if thought not in text),
     )
 

@@ -5,7 +5,7 @@ import json
 import re
 from dataclasses import dataclass
 
-from eke.chats import Document, calls_of, decoded, reasoning_of, system_count, text_of
+from eke.chats import Document, calls_of, decoded, function_of, reasoning_of, system_count, text_of
 from eke.engine.client.prompts import SHAPING, Prompt, common_prefix
 from eke.engine.client.server import Refused
 from eke.prompting.times import is_time
@@ -16,18 +16,20 @@ THINKING_MARK = re.compile(
 _NEAR = 48  # characters
 
 CHECK = "eke template MODEL looks for a remedy."
+_APPEND = "Only append to a conversation. If you must trim it, do so rarely and in large steps."
+Found = tuple[str, str, str]  # cause, evidence, advice
 
 
 @dataclass(frozen=True)
 class Divergence:
     cause: str
     token: int  # how many tokens the two prompts share
-    evidence: str  # gives places in the request, and none of its text
+    evidence: str  # names places in the request, but never quotes it
     advice: str
 
 
 def diverge(old: Prompt, new: Prompt, thought: bool = False) -> Divergence | None:
-    """None if `new` extends `old`. `thought` says that the reply to `old` had reasoning."""
+    """Returns None if `new` extends `old`. `thought` says that the reply to `old` reasoned."""
     if old.text is None or new.text is None:
         if (token := common_prefix(old.tokens, new.tokens)) == len(old.tokens):
             return None
@@ -43,19 +45,14 @@ def diverge(old: Prompt, new: Prompt, thought: bool = False) -> Divergence | Non
     return Divergence(found[0], common_prefix(old.tokens, new.tokens), *found[1:])
 
 
-Found = tuple[str, str, str]  # cause, evidence, advice
-
-
 def _in_options(old: Prompt, new: Prompt, at: int) -> Found | None:
     """A field is the cause if the prompts agree for longer once it is put back."""
     for key in SHAPING:
         before, now = old.body.get(key), new.body.get(key)
+        if json.dumps(before) == json.dumps(now):
+            continue
         with contextlib.suppress(Refused):
-            differs = json.dumps(before) != json.dumps(now)
-            if (
-                differs
-                and common_prefix(old.text or "", new.changed(**{key: before}).text or "") > at
-            ):
+            if common_prefix(old.text or "", new.changed(**{key: before}).text or "") > at:
                 if key == "tools":
                     return _in_tools(before or [], now or [])
                 return "changed-options", f"{key} changed.", "Keep it the same in a conversation."
@@ -72,42 +69,31 @@ def _in_tools(old: list[Document], new: list[Document]) -> Found:
     if len(old) == len(new) and is_time("".join(before), "".join(now)):
         return "timestamp", f"A date or time changed in {place}.", "Move it to the last message."
     evidence = f"The tools changed, from {place}: {len(old)} before, {len(new)} now."
-    return (
-        "changed-tools",
-        evidence,
-        "Send the same tools each time; --lazy-tools makes that cheap.",
-    )
+    advice = "Send the same tools each time; --lazy-tools makes that cheap."
+    return "changed-tools", evidence, advice
 
 
 def essence(message: Document) -> str:
-    """What a message says, apart from its reasoning and how the client spells it."""
-    calls = [
-        (c["function"]["name"], decoded(c["function"].get("arguments"))) for c in calls_of(message)
-    ]
+    """Returns a message's role, text and calls in a form that ignores the client's formatting."""
+    functions = map(function_of, calls_of(message))
+    calls = [(function["name"], decoded(function.get("arguments"))) for function in functions]
     return f"{message.get('role')}\n{text_of(message)}" + json.dumps(calls) * bool(calls)
 
 
 def _in_messages(old: Prompt, new: Prompt) -> Found | None:
     before, now = old.messages, new.messages
     for index, was in enumerate(before):
-        place, text = f"messages[{index}]", new.text or ""
+        place = f"messages[{index}]"
         if index == len(now):
             return "edited-history", f"The messages from {place} on are gone.", _APPEND
         thinking = _thinking(was)
         if essence(was) != essence(now[index]):
-            if thinking and thinking not in text_of(now[index]) and _ends_alike(was, now[index]):
-                return _unsent(place)
+            if thinking and thinking not in text_of(now[index]) and _same_answer(was, now[index]):
+                return _client_dropped(place)
             return _edited(before, now, index)
-        if (
-            thinking
-            and thinking in (old.text or "")
-            and text.count(thinking) < (old.text or "").count(thinking)
-        ):
-            return _dropped(place) if _thinking(now[index]) else _unsent(place)
+        if thinking and (new.text or "").count(thinking) < (old.text or "").count(thinking):
+            return _template_dropped(place) if _thinking(now[index]) else _client_dropped(place)
     return None
-
-
-_APPEND = "Only append to a conversation, and trim it seldom and by much."
 
 
 def _edited(old: list[Document], new: list[Document], index: int) -> Found:
@@ -131,32 +117,31 @@ def _edited(old: list[Document], new: list[Document], index: int) -> Found:
 
 
 def thinking_lost(old: Prompt, new: Prompt, thought: bool) -> Found | None:
-    """Of the reply to `old`, as `new` gives it back."""
+    """Checks whether the reply to `old` has lost its reasoning where `new` repeats it."""
     index = len(old.messages)
     reply = next(iter(new.messages[index:]), {})
     if reply.get("role") != "assistant":
         return None
-    if (thinking := _thinking(reply)) and thinking not in (new.text or "")[
-        common_prefix(old.text or "", new.text or "") :
-    ]:
-        return _dropped(f"messages[{index}]")
-    return _unsent(f"messages[{index}]") if thought and not thinking else None
+    thinking, text = _thinking(reply), new.text or ""
+    if thinking and thinking not in text[common_prefix(old.text or "", text) :]:
+        return _template_dropped(f"messages[{index}]")
+    return _client_dropped(f"messages[{index}]") if thought and not thinking else None
 
 
 def _in_template(old: str, new: str, at: int) -> Found:
     if any(THINKING_MARK.search(text[max(0, at - 8) : at + _NEAR]) for text in (old, new)):
-        evidence = "The template spells the marks of thinking otherwise once a turn is past."
+        evidence = "The template writes the thinking tags differently once a turn is past."
         return "dropped-thinking", evidence, CHECK
     if is_time(old, new):
         return "timestamp", "The template writes the date or time into the prompt.", CHECK
-    return "template", "The template renders earlier turns otherwise once more follow.", CHECK
+    return "template", "The template renders earlier turns differently once more follow.", CHECK
 
 
-def _dropped(place: str) -> Found:
+def _template_dropped(place: str) -> Found:
     return "dropped-thinking", f"The template dropped the thinking of {place}.", CHECK
 
 
-def _unsent(place: str) -> Found:
+def _client_dropped(place: str) -> Found:
     advice = "Have it send reasoning_content back with each reply."
     return "dropped-thinking", f"The client dropped the thinking of {place}.", advice
 
@@ -167,5 +152,5 @@ def _thinking(message: Document) -> str:
     return (reasoning_of(message) or inline.replace("<think>", "") * bool(mark)).strip() * own
 
 
-def _ends_alike(was: Document, now: Document) -> bool:
+def _same_answer(was: Document, now: Document) -> bool:
     return text_of(was).rpartition("</think>")[2].strip() == text_of(now).strip()

@@ -1,4 +1,4 @@
-"""How much of a request repeats an earlier one, whatever was changed in between."""
+"""Measures how much of a request repeats an earlier one, even if parts of it were edited."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from eke.prompting.times import is_time
 
 
 def shared(old: Prompt, new: Prompt) -> int:
-    """In characters. 0 unless that is half of the smaller request."""
+    """Counts the shared characters, or returns 0 if they are under half the smaller request."""
     if not (old.messages and new.messages):
         return common_prefix(old.body.get("prompt") or (), new.body.get("prompt") or ())
     (old_tools, before), (new_tools, now) = _parts(old), _parts(new)
@@ -22,23 +22,22 @@ def shared(old: Prompt, new: Prompt) -> int:
 
 
 def known_opening(old: Prompt, new: Prompt) -> int:
-    """As `known_messages`, of a request that has had no reply yet. A question that is merely like
-    an earlier one begins another conversation."""
-    count = system_count(new.messages)
-    for was, now in zip(
-        old.messages[system_count(old.messages) :], new.messages[count:], strict=False
-    ):
+    """Is like `known_messages`, but for a request that has had no reply yet.
+
+    A question that only resembles an earlier one begins another conversation.
+    """
+    count, old_count = system_count(new.messages), system_count(old.messages)
+    for was, now in zip(old.messages[old_count:], new.messages[count:], strict=False):
         before, after = essence(was), essence(now)
-        if before != after and not (
-            2 * _alike(before, after) > len(after) and is_time(before, after)
-        ):
+        similar = 2 * _alike(before, after) > len(after)
+        if before != after and not (similar and is_time(before, after)):
             break
         count += 1
     return count
 
 
 def known_messages(old: Prompt, new: Prompt) -> int:
-    """How many of the new messages are old ones, perhaps edited, or the reply to them."""
+    """Counts the new messages that are old ones, perhaps edited, or the reply to them."""
     before, now = [*map(essence, old.messages)], [*map(essence, new.messages)]
     count, rest = system_count(new.messages), before
     for index, part in enumerate(now):
@@ -54,7 +53,7 @@ def known_messages(old: Prompt, new: Prompt) -> int:
 
 
 def tokens_before(prompt: Prompt, index: int) -> int:
-    """The tokens up to the text of this message."""
+    """Counts the prompt's tokens before the text of the message at `index`."""
     text = prompt.text or ""
     end = len(text)
     for message in reversed(prompt.messages[index:]):
@@ -64,9 +63,9 @@ def tokens_before(prompt: Prompt, index: int) -> int:
             if sought and (found := text.rfind(sought, 0, end)) >= 0:
                 end = found
                 break
-    return len(
-        prompt.tokens if end == len(text) else prompt.server.tokenize(text[:end], first=True)
-    )
+    if end == len(text):
+        return len(prompt.tokens)
+    return len(prompt.server.tokenize(text[:end], first=True))
 
 
 def _parts(prompt: Prompt) -> tuple[list[str], list[str]]:
@@ -75,6 +74,6 @@ def _parts(prompt: Prompt) -> tuple[list[str], list[str]]:
 
 
 def _alike(a: str, b: str) -> int:
-    """What two texts share at their beginnings and ends."""
+    """Counts the characters that two texts share at their beginnings and ends."""
     start = common_prefix(a, b)
     return start + common_prefix(a[start:][::-1], b[start:][::-1])

@@ -1,4 +1,4 @@
-"""An engine that only renders and counts a model's prompts."""
+"""Starts a llama-server that only renders and tokenises a model's prompts."""
 
 import contextlib
 import tempfile
@@ -34,9 +34,8 @@ class Renderer:
 
     @contextlib.contextmanager
     def server(self, *more: str) -> Iterator[Server]:
-        known = [
-            word for words in _QUICK if words[0] in self.engine.support.flags for word in words
-        ]
+        flags = self.engine.support.flags
+        known = [word for words in _QUICK if words[0] in flags for word in words]
         settings = Settings(context=256, threads=1, extra=(*known, *self.words, *more))
         server = Server(self.engine, self._skeleton, settings)
         try:

@@ -1,4 +1,4 @@
-"""All that `eke prompt` says of a request."""
+"""Gathers everything that `eke prompt` reports about a request."""
 
 import contextlib
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ class PromptReport:
     parts: Breakdown
     counted_with: str
     lazy_tokens: int | None  # the total under --lazy-tools, where that would apply
-    extends: bool | None  # the earlier request, if there is one
+    extends: bool | None  # whether it extends the earlier request; None without one
     divergence: Divergence | None
 
 
@@ -39,7 +39,7 @@ def examine_prompt(
     words: Sequence[str] = (),
     progress: Progress = QUIET,
 ) -> PromptReport:
-    """With `lazy_tools` it counts what the gateway would send in the request's place."""
+    """With `lazy_tools`, it counts the shorter request that `eke serve` would send instead."""
     named = str(request.get("model"))
     with contextlib.suppress(OSError, ValueError):
         model = model or (named if named.endswith(".gguf") and Path(named).is_file() else None)

@@ -12,7 +12,7 @@ MAX_PARTS = 5000  # messages and tools
 
 
 def read_request(source: Path | str) -> Document:
-    """The body of a chat completion, or just its list of messages."""
+    """Reads the body of a chat completion request, or just its list of messages."""
     try:
         body = json.loads(read_text(source))
     except json.JSONDecodeError as error:

@@ -1,4 +1,4 @@
-"""Made-up conversations, to try a chat template on."""
+"""Builds the scripted conversations on which a chat template is tested."""
 
 from eke.chats import Document, tool_call, tool_result
 
@@ -8,6 +8,10 @@ _SYSTEM = (
     "You look after a house. Read a sensor before you report on it, and change nothing unless you "
     "are asked to. Give figures with their units. When a reading is unusual, say what it might "
     "mean and what you would check next. Keep each answer to a few sentences."
+)
+_THOUGHT = (
+    "The owner is away and cannot look, so a guess would be worse than useless. Damp matters more "
+    "than cold in this house, and a slow rise over several days would matter most."
 )
 
 
@@ -31,7 +35,7 @@ def conversation(turns: int, *, tools: bool, thinking: bool) -> list[Document]:
     def reply(plan: str, text: str, *calls: Document) -> None:
         message: Document = {"role": "assistant", "content": text}
         message |= {"tool_calls": list(calls)} if calls else {}
-        messages.append(message | ({"reasoning_content": _thought(plan)} if thinking else {}))
+        messages.append(message | ({"reasoning_content": f"{plan} {_THOUGHT}"} if thinking else {}))
 
     for turn in range(turns):
         room, degrees, damp = _ROOMS[turn % len(_ROOMS)], 14 + turn % 9, 41 + turn
@@ -51,10 +55,3 @@ def conversation(turns: int, *, tools: bool, thinking: bool) -> list[Document]:
         )
         reply(f"I know enough about the {room} to answer on day {turn + 1}.", answer)
     return messages
-
-
-def _thought(plan: str) -> str:
-    return (
-        f"{plan} The owner is away and cannot look, so a guess would be worse than useless. Damp "
-        "matters more than cold in this house, and a slow rise over several days would matter most."
-    )

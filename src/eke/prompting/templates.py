@@ -24,16 +24,16 @@ from eke.prompting.renderer import Renderer
 _SHORT = 4  # turns
 _CLOSING = 2  # tokens that end a rendered reply, and that the engine never computed
 _SHOWN = 72  # characters
-_WHOLE_REPLIES = "--no-prefill-assistant"  # or it leaves a last reply open
+_WHOLE_REPLIES = "--no-prefill-assistant"  # without it, the server leaves a last reply unfinished
 
 
 @dataclass(frozen=True)
 class Break:
-    request: int  # counted from 1; it does not extend the one before, with its reply
+    request: int  # counted from 1; this request does not extend the previous one and its reply
     token: int
     cause: str
     evidence: str
-    before: str  # the two texts, from a little before there
+    before: str  # the old and the new text, from a little before that token
     after: str
 
 
@@ -42,7 +42,7 @@ class Replay:
     name: str
     requests: int
     tokens: int  # of all prompts
-    cached: int  # by a model that can go back to any token
+    cached: int  # tokens served from a cache that can rewind to any position
     breaks: tuple[Break, ...]
 
     @property
@@ -57,7 +57,7 @@ class Remedy:
     template: str | None = None  # for --chat-template-file
 
     def words(self, model: Model, path: Path | None = None) -> tuple[str, ...]:
-        """For llama-server. It writes the template to `path`, or else into eke's data folder."""
+        """Returns llama-server's arguments. A template is saved to `path` or eke's data folder."""
         if self.template is None:
             return "--chat-template-kwargs", json.dumps(self.options, separators=(",", ":"))
         data = self.template.encode()
@@ -72,7 +72,7 @@ class Remedy:
 
 @dataclass(frozen=True)
 class TemplateReport:
-    runs: tuple[Replay, ...]  # the agent's is the last
+    runs: tuple[Replay, ...]  # the last one is the long conversation of an agent
     remedy: Remedy | None
     has_tools: bool
     thinks: bool
@@ -86,26 +86,24 @@ def check_template(renderer: Renderer, progress: Progress = QUIET) -> TemplateRe
     progress.doing("Rendering conversations")
     with renderer.server(_WHOLE_REPLIES) as server:
         source = str(server.get("/props")["chat_template"])
-        trial = _Trial(server, source)
-        runs, tried = trial.runs(server), []
+        replayer = _Replayer(server, source)
+        first_prompts, runs, tried = replayer.first_prompts(server), replayer.runs(server), []
         if _breaks(runs) and (options := remedies.switches(source)):
             with contextlib.suppress(Refused):
-                tried.append(Remedy(trial.runs(server, options), _merged(server, options)))
+                tried.append(Remedy(replayer.runs(server, options), _merged(server, options)))
     for template in remedies.corrections(source):
         if all(_breaks(found.runs) for found in tried) and _breaks(runs):
             progress.doing("Trying a corrected template")
             (path := renderer.folder / "template.jinja").write_bytes(template.encode())
             words = _WHOLE_REPLIES, "--chat-template-file", str(path)
             with contextlib.suppress(EngineError), renderer.server(*words) as server:
-                if trial.opens_alike(server):
-                    tried.append(Remedy(trial.runs(server), template=template))
-    better = [
-        r
-        for r in tried
-        if _breaks(r.runs) < _breaks(runs) and r.runs[-1].hit_rate >= runs[-1].hit_rate
-    ]
+                # A correction may change only what earlier replies look like.
+                if replayer.first_prompts(server) == first_prompts:
+                    tried.append(Remedy(replayer.runs(server), template=template))
+    fewer_breaks = (r for r in tried if _breaks(r.runs) < _breaks(runs))
+    better = (r for r in fewer_breaks if r.runs[-1].hit_rate >= runs[-1].hit_rate)
     best = min(better, key=lambda remedy: _breaks(remedy.runs), default=None)
-    return TemplateReport(runs, best, trial.has_tools, trial.thinks, "strftime_now" in source)
+    return TemplateReport(runs, best, replayer.has_tools, replayer.thinks, "strftime_now" in source)
 
 
 def _breaks(runs: tuple[Replay, ...]) -> int:
@@ -119,8 +117,8 @@ def _merged(server: Server, options: dict[str, bool]) -> dict[str, bool]:
     return options
 
 
-class _Trial:
-    """The conversations that suit a template."""
+class _Replayer:
+    """Replays those scripted conversations that the template supports."""
 
     def __init__(self, server: Server, source: str) -> None:
         def text(messages: list[Document], **more: object) -> str:
@@ -139,16 +137,11 @@ class _Trial:
             text(used[:2], chat_template_kwargs={"enable_thinking": s}) for s in (True, False)
         )
         self._always_thinks = self.thinks and on == off
-        self._openings = self._first_prompts(server)
-
-    def opens_alike(self, server: Server) -> bool:
-        """A correction may change only what earlier replies look like."""
-        return self._first_prompts(server) == self._openings
 
     def runs(self, server: Server, options: dict[str, bool] | None = None) -> tuple[Replay, ...]:
-        return tuple(_run(name, body, server) for name, body in self._bodies(options or {}))
+        return tuple(_replay(name, body, server) for name, body in self._bodies(options or {}))
 
-    def _first_prompts(self, server: Server) -> list[str | None]:
+    def first_prompts(self, server: Server) -> list[str | None]:
         bodies = (body | {"messages": body["messages"][:2]} for _, body in self._bodies({}))
         return [Prompt(CHAT[0], body, server).text for body in bodies]
 
@@ -166,7 +159,7 @@ class _Trial:
                 yield name, body | ({"tools": scripts.TOOLS} if tools else {})
 
 
-def _run(name: str, body: Document, server: Server) -> Replay:
+def _replay(name: str, body: Document, server: Server) -> Replay:
     messages = body["messages"]
     ends = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
     prompts = [Prompt(CHAT[0], body | {"messages": messages[:end]}, server) for end in ends]
@@ -177,17 +170,17 @@ def _run(name: str, body: Document, server: Server) -> Replay:
         cached += (alike := common_prefix(held, list(new.tokens)))
         if alike < len(held):
             at, after = common_prefix(text, new.text or ""), new.text or ""
-            why = _why(old, new, text[at:], after[at:])
+            why = _cause(old, new, text[at:], after[at:])
             shown = (whole[max(0, at - _SHOWN // 4) :][:_SHOWN] for whole in (text, after))
             breaks.append(Break(number, alike, *why, *shown))
     return Replay(name, len(prompts), sum(len(p.tokens) for p in prompts), cached, tuple(breaks))
 
 
 def generated(prompt: Prompt, reply: Document) -> str:
-    """The prompt with a reply as the model would have written it. The server must not prefill.
+    """Returns the prompt followed by `reply`, as the model would have written it.
 
-    That is how the template renders a last reply, where it goes on from the prompt. Some never
-    render thinking, or the marks that their own prompt ends with, and then it is put together.
+    Usually that is how the template renders a last reply, if the server does not prefill it. Some
+    templates omit the thinking, or the tags that end their own prompt; then the parts are joined.
     """
     before, thinking = prompt.text or "", reasoning_of(reply)
     messages = [*prompt.messages, reply]
@@ -201,11 +194,11 @@ def generated(prompt: Prompt, reply: Document) -> str:
     return before + thinking + after[after.rfind(text) if text and text in after else at :]
 
 
-def _why(old: Prompt, new: Prompt, before: str, after: str) -> tuple[str, str]:
+def _cause(old: Prompt, new: Prompt, before: str, after: str) -> tuple[str, str]:
     if found := diverge(old, new):
         return found.cause, found.evidence
     if lost := thinking_lost(old, new, thought=False):
         return lost[:2]
     if any(THINKING_MARK.search(text[:_SHOWN]) for text in (before, after)):
-        return "dropped-thinking", "The template leaves out the marks of thinking in a past reply."
-    return "template", "The template renders a reply otherwise once more messages follow."
+        return "dropped-thinking", "The template leaves out the thinking tags in a past reply."
+    return "template", "The template renders a reply differently once more messages follow."

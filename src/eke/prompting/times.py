@@ -23,7 +23,7 @@ _NEAR = 48  # characters
 
 
 def is_time(old: str, new: str) -> bool:
-    """Also if one text has a short ending with a time, which the other lacks."""
+    """It is also true if one text has an extra short ending that holds a time."""
     at = common_prefix(old, new)
     spans = [
         [match.span() for match in _TIME.finditer(text, max(0, at - _NEAR), at + _NEAR)]

@@ -1,4 +1,4 @@
-"""Results to share: comparisons, pages and charts."""
+"""Compares results, and draws them as charts and HTML pages."""
 
 from eke.report.comparison import Comparison, compare
 from eke.report.curves import Curve

@@ -1,4 +1,4 @@
-"""A result's charts, as PNG or SVG."""
+"""Draws a result's charts as PNG or SVG."""
 
 import contextlib
 import io
@@ -16,6 +16,7 @@ from eke.files import replacing
 from eke.report import summary
 from eke.report.curves import PHASES, Curve
 from eke.report.readings import Reading
+from eke.texts import printable
 
 _WIDTH = 9
 _ORANGE, _GREY, _BLUE, _GREEN, _PALE = "#D55E00", "#666666", "#0072B2", "#009E73", "#DDDDDD"
@@ -41,7 +42,7 @@ def check_suffix(path: Path) -> None:
 @contextlib.contextmanager
 def _figure(height: float) -> Iterator[Figure]:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # of glyphs that the font lacks
+        warnings.simplefilter("ignore", UserWarning)  # matplotlib warns of glyphs the font lacks
         yield Figure(figsize=(_WIDTH, height), layout="constrained", facecolor="white")
 
 
@@ -51,7 +52,7 @@ def _svg(figure: Figure) -> bytes:
 
 
 def write_plot(path: Path, curves: Sequence[Curve], result: summary.Result | None = None) -> None:
-    """Speed against depth, under the ladder if `result` is a tuning run's."""
+    """Plots speed against depth. For a tuning `result`, the wait after each change is on top."""
     check_suffix(path)
     heights = [_ladder_height(result), 3.4] if result and result.get("steps") else [3.4]
     with _figure(sum(heights)) as figure, replacing(path) as partial:
@@ -77,13 +78,13 @@ def depths(curves: Sequence[Curve]) -> bytes:
 def memory(rooms: Sequence[summary.Result]) -> bytes:
     with _figure(1.2 + 0.45 * len(rooms)) as figure:
         axes, left = figure.subplots(), np.zeros(len(rooms))
-        gib = {key: np.array([room[f"{key}_bytes"] for room in rooms]) / 2**30 for key in _HELD}
-        free = np.array([max(0, room["free_bytes"]) for room in rooms]) / 2**30
-        rest = np.array([room["total_bytes"] for room in rooms]) / 2**30 - free - sum(gib.values())
-        parts = gib | {"the rest, and other programs": np.maximum(rest, 0), "free when full": free}
-        for (name, sizes), colour in zip(
-            parts.items(), (_BLUE, _ORANGE, _GREEN, _GREY, _PALE), strict=True
-        ):
+        keys = ("weights", "cache", "compute", "free", "total")
+        parts = {key: np.array([room[f"{key}_bytes"] for room in rooms]) / 2**30 for key in keys}
+        free, total = np.maximum(parts.pop("free"), 0), parts.pop("total")
+        parts["the rest, and other programs"] = np.maximum(total - free - sum(parts.values()), 0)
+        parts["free when full"] = free
+        colours = (_BLUE, _ORANGE, _GREEN, _GREY, _PALE)
+        for (name, sizes), colour in zip(parts.items(), colours, strict=True):
             axes.barh(range(len(rooms)), sizes, 0.6, left, color=colour, label=name)
             left = left + sizes
         axes.set_yticks(range(len(rooms)), [_short(room["name"]) for room in rooms])
@@ -93,11 +94,8 @@ def memory(rooms: Sequence[summary.Result]) -> bytes:
         return _svg(figure)
 
 
-_HELD = ("weights", "cache", "compute")
-
-
 def readings(seen: Sequence[Reading]) -> bytes:
-    """A small chart for each, against the minutes into the run."""
+    """Draws a small chart of each reading against the minutes into the run."""
     rows = -(-len(seen) // 2)
     with _figure(0.2 + 1.9 * rows) as figure:
         for index, reading in enumerate(seen):
@@ -110,7 +108,7 @@ def readings(seen: Sequence[Reading]) -> bytes:
 
 
 def _short(name: str) -> str:
-    name = "".join(char if char.isprintable() else "?" for char in name)
+    name = printable(name)
     return name if len(name) <= 48 else f"{name[:20]}…{name[-27:]}"
 
 
@@ -119,13 +117,13 @@ def _ladder_height(result: summary.Result) -> float:
 
 
 def _ladder(axes: Any, result: summary.Result) -> None:
-    rungs = [{**result["baseline"], "change": "baseline"}, *result["steps"]]
-    decode = np.array([result["workload"]["generate"] / rung["speed_tg"] for rung in rungs])
-    waits, places = np.array([summary.wait(rung) for rung in rungs]), range(len(rungs))
+    steps = [{**result["baseline"], "change": "baseline"}, *result["steps"]]
+    decode = np.array([result["workload"]["generate"] / step["speed_tg"] for step in steps])
+    waits, places = np.array([summary.wait(step) for step in steps]), range(len(steps))
     axes.barh(places, waits - decode, 0.6, color=_BLUE, label="to the first token")
     bars = axes.barh(places, decode, 0.6, waits - decode, color=_ORANGE, label="decoding")
     axes.bar_label(bars, [f"{wait:.3g} s" for wait in waits], padding=4)
-    axes.set_yticks(places, [_short(rung["change"]) for rung in rungs])
+    axes.set_yticks(places, [_short(step["change"]) for step in steps])
     axes.set(xlabel="seconds that a reply takes", xlim=(0, 1.12 * waits.max()))
     axes.invert_yaxis()
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
@@ -136,15 +134,12 @@ def _depths(figure: Any, curves: Sequence[Curve]) -> None:
     for phase, axes in zip(PHASES, figure.subplots(1, 2), strict=True):
         for curve, colour in zip(curves, (_ORANGE, _GREY, _BLUE, _GREEN), strict=False):
             if measured := curve.depths(phase):
-                between = sorted(
-                    {*measured, *np.linspace(measured[0], measured[-1], 40, dtype=int)}
-                )
+                steps = np.linspace(measured[0], measured[-1], 40, dtype=int)
+                between = sorted({*measured, *steps})
                 line = [curve.at(phase, int(depth))[0].speed for depth in between]
                 marked = [between.index(depth) for depth in measured]
                 name = f" {_short(curve.name)}"  # a leading underscore would hide it
-                axes.plot(
-                    between, line, "o-", color=colour, markevery=marked, markersize=4, label=name
-                )
+                axes.plot(between, line, "o-", color=colour, markevery=marked, ms=4, label=name)
         axes.set(title=f"{phase}, tokens a second", xlabel="tokens in the cache")
         axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
         axes.grid(alpha=0.3)

@@ -1,4 +1,4 @@
-"""Two curves side by side, with their ratio at each depth."""
+"""Compares two curves, and gives their ratio at each depth."""
 
 import itertools
 from dataclasses import dataclass
@@ -46,14 +46,14 @@ class Comparison:
             "a": {"name": self.a.name, "origin": self.a.origin},
             "b": {"name": self.b.name, "origin": self.b.origin},
             "rows": [
-                {"n_kv": line.depth, "prefill": _plain(line.prefill), "decode": _plain(line.decode)}
+                {"n_kv": line.depth, "prefill": _json(line.prefill), "decode": _json(line.decode)}
                 for line in self.lines
             ],
             "findings": [vars(finding) for finding in self.findings],
         }
 
 
-def _plain(match: Match | None) -> dict[str, Any] | None:
+def _json(match: Match | None) -> dict[str, Any] | None:
     if match is None:
         return None
     return {
@@ -68,7 +68,7 @@ def _plain(match: Match | None) -> dict[str, Any] | None:
 
 
 def compare(a: Curve, b: Curve) -> Comparison:
-    """At every depth of either that lies within the other's range."""
+    """Compares them at every depth of either curve that lies within the other's range."""
     depths = sorted({point.depth for point in (*a.points, *b.points)})
     if len(depths) > MAX_DEPTHS:
         raise BadInput(f"These have {len(depths)} depths. Compare up to {MAX_DEPTHS}.")
@@ -79,26 +79,25 @@ def compare(a: Curve, b: Curve) -> Comparison:
     )
     if not lines:
         raise BadInput(
-            f"{_reach(a)} and {_reach(b)} have no test at a depth in common. Measure both at one."
+            f"{_range(a)} and {_range(b)} have no test at a depth in common. Measure both at one."
         )
     findings = []
     sizes = {(m.a.tokens, m.b.tokens) for line in lines if (m := line.prefill)}
     if unlike := sorted((x, y) for x, y in sizes if x and y and x != y):
-        evidence = "A prefilled {} tokens at a time and B {}, which changes the speed.".format(
-            *unlike[0]
-        )
+        in_a, in_b = unlike[0]
+        evidence = f"A prefilled {in_a} tokens at a time and B {in_b}, which changes the speed."
         findings.append(Finding("unlike-prompts", "info", evidence, ""))
     return Comparison(a, b, lines, tuple(findings))
 
 
 def _matches(a: Curve, b: Curve, phase: Phase, depth: int) -> list[Match]:
-    """Tests of the same size, or else the two that are nearest in size."""
+    """Pairs the tests of the same size, or else the two that are nearest in size."""
     pairs = [Match(x, y) for x in a.at(phase, depth)[:64] for y in b.at(phase, depth)[:64]]
     pairs = [pair for pair in pairs if not (pair.a.interpolated and pair.b.interpolated)]
     nearest = sorted(pairs, key=lambda m: abs((m.a.tokens or 0) - (m.b.tokens or 0)))
     return [pair for pair in pairs if pair.a.tokens == pair.b.tokens] or nearest[:1]
 
 
-def _reach(curve: Curve) -> str:
+def _range(curve: Curve) -> str:
     depths = [point.depth for point in curve.points] or [0]
     return f"{curve.name} (depth {min(depths)} to {max(depths)})"

@@ -1,4 +1,4 @@
-"""Speed against depth for one configuration, and how eke's own results give it."""
+"""A curve is one configuration's speed against depth, the number of tokens in the cache."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Curve:
         return sorted({point.depth for point in self.points if point.phase == phase})
 
     def at(self, phase: Phase, depth: int) -> list[Point]:
-        """One for each size that was timed. Between two depths, a token's time grows linearly."""
+        """Returns a point for each size that was timed, or one interpolated in time per token."""
         mine = [point for point in self.points if point.phase == phase]
         if exact := [point for point in mine if point.depth == depth]:
             return exact
@@ -42,7 +42,7 @@ class Curve:
 
 
 def of_tuning(result: Mapping[str, Any], name: str) -> list[Curve]:
-    """The winner's, then the baseline's."""
+    """Returns the winner's curve, then the baseline's."""
     turn, curves = result["workload"], []
     for key, label in (("best", "winner"), ("baseline", "baseline")):
         side = result[key]

@@ -1,4 +1,4 @@
-"""Reads what sweep-bench, llama-bench and eke itself print, as curves."""
+"""Parses the output of llama-sweep-bench, llama-bench and eke itself into curves."""
 
 import contextlib
 import json
@@ -13,22 +13,22 @@ from eke.errors import BadInput
 from eke.report.curves import PHASES, Curve, Point, of_tuning
 from eke.report.tables import TableRow, rows
 
-# Of llama-bench's columns, those that say nothing about the configuration.
+# These columns of llama-bench say nothing about the configuration.
 _FIGURES = re.compile(r"test|test_time|n_prompt|n_gen|n_depth|(avg|stddev|samples)_[nt]s|")
 _TEST = re.compile(r"(pp|tg) ?(\d{1,9})(?: *@ *(?:d|pp)(\d{1,9}))?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
 
 
 def parse(text: str, name: str) -> list[Curve]:
-    """One curve for each configuration in the text."""
+    """Returns one curve for each configuration in the text."""
     with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return of_tuning(json.loads(text), name)
     found = rows(text, name)
-    reader, groups = _Reader(name, found), defaultdict[Any, list[Point]](list)
-    varying = _varying(found)
+    parser, groups = _RowParser(name, found), defaultdict[Any, list[Point]](list)
+    varying = _varying_columns(found)
     restarts, last = 0, -1
     for row in found:
-        points = list(reader.points(row))
+        points = list(parser.points(row))
         if "n_kv" in row.cells and points:  # a sweep that starts over is another sweep
             restarts, last = restarts + (points[0].depth <= last), points[0].depth
         label = ", ".join(f"{key} {row.cells[key]}" for key in varying if key in row.cells)
@@ -47,7 +47,7 @@ def parse(text: str, name: str) -> list[Curve]:
     ]
 
 
-def _varying(found: Sequence[TableRow]) -> list[str]:
+def _varying_columns(found: Sequence[TableRow]) -> list[str]:
     values = defaultdict[str, set[str]](set)
     for row in (row for row in found if "n_kv" not in row.cells):
         for key, value in row.cells.items():
@@ -66,7 +66,7 @@ def _merged(points: list[Point]) -> tuple[Point, ...]:
     )
 
 
-class _Reader:
+class _RowParser:
     def __init__(self, name: str, found: Sequence[TableRow]) -> None:
         self.name = name
         # A figure such as 12,5 or 0.122 shows which mark is the decimal one.
@@ -83,9 +83,9 @@ class _Reader:
         cells = row.cells
         if "n_kv" in cells:
             for phase, size in zip(PHASES, ("pp", "tg"), strict=True):
-                tokens = self._whole(row, size) if size in cells else None
+                tokens = self._count(row, size) if size in cells else None
                 if f"speed_{size}" in cells and tokens != 0:
-                    depth = self._whole(row, "n_kv")
+                    depth = self._count(row, "n_kv")
                     yield Point(phase, depth, tokens, self._speed(row, f"speed_{size}"))
         elif "test" in cells:
             # A test of both phases together, as in pp512+tg128, has a speed for neither.
@@ -93,19 +93,14 @@ class _Reader:
                 phase, depth = PHASES[test[1] == "tg"], int(test[3] or 0)
                 yield Point(phase, depth, int(test[2]), self._speed(row, "avg_ts"))
         else:
-            prompt, generate, depth = (
-                self._whole(row, k) for k in ("n_prompt", "n_gen", "n_depth")
-            )
+            prompt, generate = self._count(row, "n_prompt"), self._count(row, "n_gen")
+            phase, depth = PHASES[not prompt], self._count(row, "n_depth")
             if bool(prompt) != bool(generate):
-                yield Point(
-                    PHASES[not prompt], depth, prompt or generate, self._speed(row, "avg_ts")
-                )
+                yield Point(phase, depth, prompt or generate, self._speed(row, "avg_ts"))
 
-    def _whole(self, row: TableRow, key: str) -> int:
+    def _count(self, row: TableRow, key: str) -> int:
         text = _figure(row.cells.get(key, 0))
-        text = (
-            re.sub("[.,]", "", text) if _GROUPED.fullmatch(text) else re.sub(r"[.,]0+$", "", text)
-        )
+        text = re.sub("[.,]" if _GROUPED.fullmatch(text) else r"[.,]0+$", "", text)
         if not re.fullmatch(r"[0-9]{1,9}", text):
             raise self._bad(row, key, "is not a count of tokens")
         return int(text)
@@ -128,10 +123,10 @@ class _Reader:
     def _bad(self, row: TableRow, key: str, problem: str) -> BadInput:
         value = repr(row.cells.get(key))[:40]
         return BadInput(
-            f"{self.name}, line {row.line}: {value} under {key} {problem}. Mend or delete it."
+            f"{self.name}, line {row.line}: {value} under {key} {problem}. Correct or delete it."
         )
 
 
 def _figure(value: object) -> str:
-    """Without its spread, as in 12.3 ± 0.4, or spaces between its thousands."""
+    """Removes a figure's spread, as in 12.3 ± 0.4, and any spaces between its thousands."""
     return re.sub(r"[\s'\u2019]", "", re.split(r"\s*(?:Â?±|\+/?-|┬|\ufffd)", str(value))[0])

@@ -1,4 +1,4 @@
-"""The machine's state over a run, as series."""
+"""Collects the machine's load, clocks and temperatures during a run as time series."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ class Reading:
 
 
 def figures(state: State) -> Iterator[tuple[str, float]]:
-    """What could be read, each named with its unit."""
+    """Yields each figure that could be read, with a title that gives its unit."""
     found = [
         ("other programs' load, %", state.other_load, 100),
         ("CPU clock, MHz", state.cpu_mhz, 1),

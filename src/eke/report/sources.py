@@ -1,4 +1,4 @@
-"""From what a user types for a result to its curves."""
+"""Opens the result that a user names, as curves."""
 
 import re
 from pathlib import Path
@@ -17,22 +17,20 @@ def curves_of(run: Run) -> list[Curve]:
 
 
 def open_curves(source: str | Path) -> list[Curve]:
-    """A run's number, a file, or - for standard input; then :N, :winner or :baseline to pick one.
+    """Opens a run's number, a file, or - for standard input.
 
-    A tuning run has two curves, the winner's first.
+    A suffix of :N, :winner or :baseline picks one curve. A tuning run has two, the winner's first.
     """
     whole, pick = str(source), ""
-    if not Path(whole).exists() and (
-        found := re.fullmatch(r"(.+):(\d{1,4}|winner|baseline)", whole)
-    ):
+    found = re.fullmatch(r"(.+):(\d{1,4}|winner|baseline)", whole)
+    if found and not Path(whole).exists():
         whole, pick = found.groups()
     if re.fullmatch("[0-9]{1,18}", whole) and not isinstance(source, Path):
         with History() as history:
             curves = curves_of(history.run(int(whole)))
     else:
-        curves = pasted.parse(
-            read_text(whole), "standard input" if whole == "-" else Path(whole).name
-        )
+        name = "standard input" if whole == "-" else Path(whole).name
+        curves = pasted.parse(read_text(whole), name)
     if not pick:
         return curves
     chosen = [c for n, c in enumerate(curves, 1) if pick == str(n) or c.name.endswith(f" {pick}")]
@@ -42,7 +40,7 @@ def open_curves(source: str | Path) -> list[Curve]:
 
 
 def two_curves(first: str | Path, second: str | Path | None = None) -> tuple[Curve, Curve]:
-    """Without `second`, the two that `first` holds."""
+    """Returns one curve from each source. Without `second`, `first` must hold both."""
     if second is not None:
         if str(first) == str(second) == "-":
             raise BadInput("Standard input can be read once. Paste both, and give - alone.")

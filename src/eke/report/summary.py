@@ -1,4 +1,4 @@
-"""A tuning result as rows of text, for the terminal and the page alike."""
+"""Formats a tuning result as rows of text, for both the terminal and the HTML page."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,6 +20,10 @@ def _seconds(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}" if value >= 0.1 else f"{value:.3f}"
 
 
+def _speeds(side: Result) -> list[str]:
+    return [f"{side['speed_pp']:.1f}", f"{side['speed_tg']:.1f}", _seconds(wait(side))]
+
+
 def gain(entry: Result) -> list[str]:
     if not entry.get("gain"):
         return ["", ""]
@@ -33,51 +37,39 @@ def headline(result: Result) -> str:
     if not result["gain"]:
         return "No change was shown to beat the baseline."
     value, span = gain(result)
-    pairs = (
-        f"95% interval {span}, from {result['pairs']} fresh pairs" if result["interval"] else span
-    )
-    return f"The winner against baseline: {value} ({pairs})."
+    if result["interval"]:
+        span = f"95% interval {span}, from {result['pairs']} fresh pairs"
+    return f"The winner against baseline: {value} ({span})."
 
 
 def sides(result: Result) -> Table:
     rows = [["", "first token, cold s", "warm s", "prefill t/s", "decode t/s", "wait s"]]
-    names = {
-        "baseline": "baseline",
-        "best": "best so far" if result.get("interrupted") else "winner",
-    }
+    best = "best so far" if result.get("interrupted") else "winner"
     for key in ("baseline", "best") if result["steps"] else ("baseline",):
         side = result[key]
         cold = _seconds(side.get("first_token_cold"))
-        rows.append(
-            [
-                names[key],
-                f"about {cold}" if cold and not side["cold_measured"] else cold,
-                _seconds(result["workload"]["prompt"] / side["speed_pp"]),
-                f"{side['speed_pp']:.1f}",
-                f"{side['speed_tg']:.1f}",
-                _seconds(wait(side)),
-            ]
-        )
+        cold = f"about {cold}" if cold and not side["cold_measured"] else cold
+        warm = _seconds(result["workload"]["prompt"] / side["speed_pp"])
+        rows.append([best if key == "best" else key, cold, warm, *_speeds(side)])
     return rows
 
 
 def remarks(entry: Result) -> list[str]:
-    said = []
+    notes = []
     if entry.get("acceptance") is not None:
-        said.append(f"{entry['acceptance']:.0%} of {entry['drafted']} drafted tokens accepted")
+        notes.append(f"{entry['acceptance']:.0%} of {entry['drafted']} drafted tokens accepted")
     if (drift := entry.get("drift")) and entry.get("verdict") != "drifts too far":
-        said.append(
+        notes.append(
             f"drift {drift['divergence']:.4f} nats (limit {drift['limit']:g}), "
             f"same top token {drift['same_top']:.0%}"
         )
-    return said
+    return notes
 
 
 def ladder(result: Result) -> Table:
     rows = [["change", "prefill t/s", "decode t/s", "wait s", "gain", "95% interval", ""]]
     for entry in ({**result["baseline"], "change": "baseline"}, *result["steps"]):
-        speeds = [f"{entry['speed_pp']:.1f}", f"{entry['speed_tg']:.1f}", _seconds(wait(entry))]
-        rows.append([entry["change"], *speeds, *gain(entry), "; ".join(remarks(entry))])
+        rows.append([entry["change"], *_speeds(entry), *gain(entry), "; ".join(remarks(entry))])
     return rows
 
 
@@ -85,8 +77,8 @@ def not_taken(result: Result) -> Table:
     rows = [["change", "verdict", "evidence"]]
     for step in result["rejected"]:
         measured = "{} ({})".format(*gain(step)) if step["gain"] else ""
-        said = filter(None, [measured, step["detail"], *remarks(step)])
-        rows.append([step["change"], step["verdict"], "; ".join(said)])
+        notes = filter(None, [measured, step["detail"], *remarks(step)])
+        rows.append([step["change"], step["verdict"], "; ".join(notes)])
     return rows
 
 
@@ -94,8 +86,7 @@ def memory(side: Result) -> Table:
     parts = ("total", "weights", "cache", "compute", "peak", "free", "margin")
     rows = [["MiB", *parts[:4], "buffers are", "measured peak", "free when full", "margin"]]
     for room in side.get("memory", ()):
-        sizes = [
-            "" if (size := room[f"{p}_bytes"]) is None else f"{size / 2**20:.0f}" for p in parts
-        ]
-        rows.append([room["name"], *sizes[:4], room["buffers"], *sizes[4:]])
+        sizes = (room[f"{part}_bytes"] for part in parts)
+        mib = ["" if size is None else f"{size / 2**20:.0f}" for size in sizes]
+        rows.append([room["name"], *mib[:4], room["buffers"], *mib[4:]])
     return rows

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from eke.errors import BadInput
@@ -13,24 +14,22 @@ MAX_ROWS = 10_000
 # Without a heading, seven numbers are a row of sweep-bench.
 _SWEEP_COLUMNS = ("pp", "tg", "n_kv", "t_pp", "speed_pp", "t_tg", "speed_tg")
 _HEADINGS = {"s_pp": "speed_pp", "s_tg": "speed_tg", "t/s": "avg_ts"}
-_SPLITS = ("|", "\t", ";", ",", " ")
+_SEPARATORS = ("|", "\t", ";", ",", " ")
 _NUMBER = re.compile(r"\d[\d.,'\s]*")
 
 
 @dataclass(frozen=True)
 class TableRow:
     line: int
-    table: int  # rows under the same heading have the same
+    table: int  # rows under the same heading share this number
     cells: dict[str, Any]
 
 
 def rows(text: str, name: str) -> list[TableRow]:
-    """Whatever else the text holds, such as logs or prose, is passed over."""
-    found = []
-    for row in _json_rows(text, name) or _table_rows(text, name):
-        found.append(row)
-        if len(found) > MAX_ROWS:
-            raise BadInput(f"{name} has over {MAX_ROWS:,} rows, the limit. Give fewer.")
+    """Returns the rows of results. Other text, such as logs or prose, is skipped."""
+    found = list(islice(_json_rows(text, name) or _table_rows(text, name), MAX_ROWS + 1))
+    if len(found) > MAX_ROWS:
+        raise BadInput(f"{name} has over {MAX_ROWS:,} rows, the limit. Give fewer.")
     return found
 
 
@@ -40,7 +39,7 @@ def _is_result(keys: Any) -> bool:
 
 
 def _json_rows(text: str, name: str) -> list[TableRow]:
-    """Every flat object that has a result's keys, wherever it stands."""
+    """Finds every flat JSON object that has a result's keys, anywhere in the text."""
     found, line, start = [], 1, 0
     for flat in re.finditer(r'\{\s*"[^{}]*\}?', text):
         if not re.search(r'"(avg_ts|n_kv|n_kv_max|build_commit)"', flat[0]):
@@ -49,9 +48,8 @@ def _json_rows(text: str, name: str) -> list[TableRow]:
         try:
             cells = json.loads(flat[0])
         except (ValueError, RecursionError) as error:
-            raise BadInput(
-                f"{name}, line {line}, is broken JSON. Paste it again, whole."
-            ) from error
+            message = f"{name}, line {line}, is broken JSON. Paste it again, whole."
+            raise BadInput(message) from error
         if _is_result(cells):
             found.append(TableRow(line, 0, cells))
     return found
@@ -79,7 +77,7 @@ def _key(heading: str) -> str:
 def _heading(line: str) -> tuple[str, list[str]] | None:
     if not re.search(r"n\\?[_ ]kv|t/s|avg_ts", line, re.IGNORECASE):
         return None
-    for split in _SPLITS:
+    for split in _SEPARATORS:
         keys = [_key(cell) for cell in _cells(line, split)]
         if _is_result(keys):
             return split, keys
@@ -90,7 +88,7 @@ def _table_rows(text: str, name: str) -> Iterator[TableRow]:
     split, keys, table = "", list[str](), 0
     for number, raw in enumerate(text.splitlines(), 1):
         line = re.sub(r"\x1b\[[\d;]*m", "", raw[:8192]).lstrip("> ")
-        if heading := _heading(line) or (None if keys else _bare_sweep(line)):
+        if heading := _heading(line) or (None if keys else _sweep_without_heading(line)):
             (split, keys), table = heading, table + 1
         cells = _cells(line, split) if keys else []
         if _is_data(keys, cells, fenced=split == "|" and line.startswith("|")):
@@ -105,8 +103,8 @@ def _table_rows(text: str, name: str) -> Iterator[TableRow]:
             yield TableRow(number, table, dict(zip(keys, cells, strict=False)))
 
 
-def _bare_sweep(line: str) -> tuple[str, list[str]] | None:
-    for split in _SPLITS[:2]:
+def _sweep_without_heading(line: str) -> tuple[str, list[str]] | None:
+    for split in _SEPARATORS[:2]:
         cells = _cells(line, split)
         if len(cells) == len(_SWEEP_COLUMNS) and all(map(_NUMBER.fullmatch, cells)):
             return split, list(_SWEEP_COLUMNS)
