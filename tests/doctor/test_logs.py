@@ -169,6 +169,17 @@ def test_advice_names_the_buffer_and_the_next_setting(check, line, buffer, setti
     assert (buffer in found.evidence, setting in found.advice) == (True, True), found
 
 
+def test_each_line_is_quoted_in_the_encoding_that_it_was_written_in(check):
+    line = "CUDA error: out of memory in C:/Müller/café – 2\n"
+    clean = check(f"é\n{line}")
+    assert line.strip() in clean[0].evidence
+    for before in ("é\n".encode(), "é\n".encode("utf-8-sig"), "é\n".encode("cp1252")):
+        assert check(before + line.encode("cp1252")) == check(before + line.encode()) == clean
+    assert check(f"é\n{line}", "utf-16") == clean
+    assert check(b"\n" + NO_ROOM.encode("utf-16")) == check(f"\n{NO_ROOM}")
+    assert ids(check(line.replace("–", ""), "cp850")) == [RUN]
+
+
 def test_reprocessing_is_weighed_and_fp16_is_not_oversold(check):
     lines = "n_past = {}, n_swa = 1\nforcing full prompt re-processing due to lack of data\n".format
     (slight,), (grave,) = check(lines(3)), check(lines(3) + lines(9000))
@@ -215,7 +226,8 @@ def test_a_real_engines_logs(engine, tiny, tmp_path):
     assert "KV cache (30.5 GiB on CPU)" in found[0].evidence
 
 
-def test_memory_stays_constant_and_no_line_is_lost_between_blocks(tmp_path):
+def test_memory_stays_constant_and_no_line_is_lost_between_blocks(check, tmp_path):
+    check(NO_ROOM)  # imports what a scan needs, which is not what this test measures
     filler = b"slot update_slots: id  0 | task 1 | prompt done, n_tokens = 16\n"
     with (path := tmp_path / "large.log").open("wb") as file:
         file.write(filler * (BLOCK // len(filler)) + b"x" * (BLOCK % len(filler) - 5))

@@ -263,7 +263,8 @@ def test_a_debug_build_and_cuda_builds_that_do_not_suit(packaged, wrapped, machi
         return set(grave(builds.check_build(packaged, traits, replace(machine, gpus=(gpu,)))))
 
     assert {"debug-build", "gpu-not-in-build"} <= faults(PASCAL)
-    assert "driver-too-old" in faults(replace(PASCAL, compute=(8, 6))) - {"gpu-not-in-build"}
+    ampere = faults(replace(PASCAL, compute=(8, 6)))
+    assert ("driver-too-old" in ampere, "gpu-not-in-build" in ampere) == (True, False)
 
     system(tmp_path, {"lib/libnccl.so.2": "NCCL version 2.21.5+cuda12.4"})
     found, four = next(nccl.installed([tmp_path])), replace(machine, gpus=(PASCAL,) * 4)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from eke.errors import BadInput
 from eke.model import open_model, read_model
-from eke.model.header import Header, HeaderError, read_header
+from eke.model.header import HeaderError, read_header
 from eke.model.presets import PRESETS
 from eke.model.twin import write_random, write_twin
 from eke.model.vocabulary import byte_vocabulary
@@ -126,9 +126,12 @@ def test_a_damaged_header_is_read_or_explained(small, damage):
     for place, value in damage:
         data[place] = value
     try:
-        assert isinstance(read_header(io.BytesIO(data)), Header)
+        header = read_header(io.BytesIO(data))
     except HeaderError as error:
         assert ". " in str(error)
+    else:
+        assert len(header.tensors) == struct.unpack_from("<Q", data, 8)[0]
+        assert all(end <= header.data_start for _, end in header.spans.values())
 
 
 def test_fuzzed_headers_are_planned_or_refused_under_a_memory_cap(small):

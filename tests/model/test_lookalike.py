@@ -1,6 +1,7 @@
 """Twins made from a header."""
 
 import subprocess
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -10,7 +11,10 @@ from eke.engine import Server
 from eke.errors import BadInput
 from eke.model import read_model, types
 from eke.model.noise import Noise, can_fill
-from eke.model.twin import write_twin
+from eke.model.presets import PRESETS
+from eke.model.twin import write_random, write_twin
+from eke.model.vocabulary import sample_vocabulary
+from eke.progress import QUIET
 from eke.settings import Settings
 
 DECODABLE = [
@@ -36,12 +40,13 @@ def test_noise_of_every_type_is_finite_centred_and_of_the_right_size(kind):
     assert abs(values.mean()) < 0.006
 
 
-def test_the_twin_of_a_split_quantised_model_has_its_tensors_and_runs(packaged, sample, tmp_path):
-    quantise = [packaged.path / "llama-quantize", "--allow-requantize"]
-    subprocess.run(
-        [*quantise, sample.path, tmp_path / "q", "Q4_K_M"], check=True, capture_output=True
-    )
-    split = [packaged.path / "llama-gguf-split", "--split-max-tensors", "200"]
+def test_the_twin_of_a_split_quantised_model_has_its_tensors_and_runs(packaged, tmp_path):
+    # Rows of 96 values cannot hold K types, so llama-quantize mixes in older ones.
+    preset = replace(PRESETS["tiny-dense"], width=96)
+    write_random(tmp_path / "m", "narrow", preset, sample_vocabulary(QUIET))
+    quantise = [packaged.path / "llama-quantize", "--allow-requantize", tmp_path / "m"]
+    subprocess.run([*quantise, tmp_path / "q", "Q4_K_M"], check=True, capture_output=True)
+    split = [packaged.path / "llama-gguf-split", "--split-max-tensors", "30"]
     subprocess.run([*split, tmp_path / "q", tmp_path / "s"], check=True, capture_output=True)
     real = read_model(tmp_path / "q")
     twin = read_model(write_twin(tmp_path / "s-00002-of-00002.gguf", tmp_path / "twin.gguf"))

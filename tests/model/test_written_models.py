@@ -41,7 +41,9 @@ def test_a_damaged_sample_is_written_again(sample, home):
     assert read_model(sample_model()).identity == sample.identity
 
 
-@pytest.mark.parametrize("preset", TINY)
+@pytest.mark.parametrize(
+    "preset", [TINY[0], *(pytest.param(p, marks=pytest.mark.small_vocabulary) for p in TINY[1:])]
+)
 def test_a_twin_writes_plain_text_for_as_long_as_asked(engine, twin, preset):
     with Server(engine, twin(preset), Settings(context=512)) as server:
         reply = server.post("/completion", {"prompt": "Hello", "n_predict": 200, "seed": 1})

@@ -61,6 +61,7 @@ def test_a_bad_request_says_why(eke, saved, body, message):
     assert message in eke.error(2, "prompt", saved(body))
 
 
+@pytest.mark.small_vocabulary
 def test_a_corrected_template_is_offered_and_then_passes(eke, packaged, tiny, tmp_path):
     command = "template", tiny.path, "--engine", packaged.path
     found = eke.json(*command, "--", *thinker(tmp_path, "forgetful"))

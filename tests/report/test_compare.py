@@ -94,3 +94,9 @@ def test_between_two_depths_the_time_of_a_token_is_interpolated():
 def test_what_cannot_be_read_is_refused_in_one_line(eke, tmp_path, text, message):
     (tmp_path / "a").write_text(text)
     assert message in eke.error(2, "compare", tmp_path / "a", VULKAN)
+
+
+@pytest.mark.parametrize("data", [b"\x89PNG\r\n\0\0\x81\x9d\xff", "Müller".encode("cp850")])
+def test_bytes_in_no_known_encoding_are_refused_and_not_guessed(eke, tmp_path, data):
+    (tmp_path / "a").write_bytes(data)
+    assert "Save it as UTF-8" in eke.error(2, "compare", tmp_path / "a", VULKAN)
