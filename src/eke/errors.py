@@ -22,6 +22,6 @@ class EngineTimeout(EngineError):
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, cut down to fit inside one of ours."""
+    """Cuts another library's error down to fit inside one of eke's."""
     lines = str(error).strip().splitlines()
     return lines[0][:300].rstrip(".") if lines else type(error).__name__

@@ -1,4 +1,4 @@
-"""Where eke keeps its data, and how it writes files."""
+"""Finds eke's data folder, and writes files atomically."""
 
 import contextlib
 import os
@@ -13,13 +13,13 @@ from eke.errors import BadInput
 
 
 def data_path(*parts: str) -> Path:
-    """A place under $EKE_HOME, or under the platform's data folder."""
+    """Returns a path under $EKE_HOME, or under the platform's data folder."""
     home = os.environ.get("EKE_HOME") or platformdirs.user_data_dir("eke", appauthor=False)
     return Path(home).expanduser().absolute().joinpath(*parts)
 
 
 def data_dir(*parts: str) -> Path:
-    """A folder there, created if it is missing."""
+    """Returns a folder under `data_path`, which it creates if it is missing."""
     folder = data_path(*parts)
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 def exports(package: str, **modules: str) -> Callable[[str], object]:
-    """A `__getattr__` for the package. Each keyword is a name, and its value the module."""
+    """Returns a package's `__getattr__`. Each keyword is a name, and its value the module."""
 
     def get(name: str) -> object:
         if name in modules:

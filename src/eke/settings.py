@@ -44,7 +44,7 @@ def _row(flags: str = "", help: str = "", *more: Any, default: object = None, **
 
 
 def _flag(flags: str, help: str = "", *more: Any) -> Any:
-    """A row for a new engine setting."""
+    """Makes the row for a new engine setting."""
     return _row(flags, help, *more, stored_as_flag=True)
 
 
@@ -132,7 +132,7 @@ class Settings:
         return cls(**{**stored, **values})
 
     def stored(self) -> dict[str, Any]:
-        """The form that the history and --json hold."""
+        """Returns the form that the history and --json hold."""
         flags = engine_args({n: getattr(self, n) for n in TABLE if TABLE[n].stored_as_flag})
         keys = {name: getattr(self, name) for name in TABLE if not TABLE[name].stored_as_flag}
         return keys | {"extra": (*flags, *self.extra)}
@@ -147,7 +147,7 @@ class Settings:
 
     @property
     def streams(self) -> int:
-        """The number of equal parts into which the slots divide the context."""
+        """Counts the equal parts into which the slots divide the context."""
         return 1 if self.kv_unified else self.slots
 
     @property

@@ -11,7 +11,7 @@ _OWN = [(isa, where) for isa, where in PATHS if not isa.endswith(("-vnni", "-dot
 
 @pytest.fixture(params=as_parameters(_OWN), scope="module")
 def kernel(request):
-    """Each path of the kernel, in each way that it can run here. It takes AttentionCall's arguments."""
+    """Each path of the kernel, in each way that it can run here. It works like AttentionCall."""
     isa, where = request.param
     if where == "here":
         yield lambda *arrays, threads=2, **options: AttentionCall(*arrays, **options).run(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from eke.engine.logs import server_log as logs
+from eke.engine.logs import kernel_log
 from scripts.cli_reference import reference
 
 pytestmark = pytest.mark.small_vocabulary
@@ -81,7 +81,7 @@ def test_engine_env_puts_the_engines_own_tools_on_the_kernel(eke, engine, tiny, 
         argv, env=os.environ | switch["env"], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0
-    assert logs.kernel_report(done.stderr).ran
+    assert kernel_log.kernel_report(done.stderr).ran
 
 
 def test_the_head_split_reaches_the_command(eke, packaged, tiny, monkeypatch):
@@ -115,7 +115,7 @@ def test_engine_env_refuses_an_engine_that_was_not_admitted(eke, build):
         ("twin huge -o x.gguf", "Choose from: tiny-dense"),
         ("twin tiny-dense", "Missing option"),
         ("engine list --engine absent", "no llama-server in"),
-        ("sample -- -t 2", "passes no words on"),
+        ("sample -- -t 2", "takes no extra arguments"),
         ("frobnicate", "No such command"),
     ],
 )

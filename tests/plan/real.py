@@ -36,8 +36,8 @@ def rpc_servers(engine, count):
 def loaded(made):
     """Starts the plan's server, and compares what it allocates with the plan."""
     quick = replace(made.settings, extra=(*made.settings.extra, "--fit", "off"))
-    with Server(made.job.rig.engine, made.job.model, quick) as server:
-        return check_devices(made.job, made.settings, server.process.log())
+    with Server(made.inputs.rig.engine, made.inputs.model, quick) as server:
+        return check_devices(made.inputs, made.settings, server.process.log())
 
 
 def fit_params(engine, model, *words):
@@ -49,9 +49,9 @@ def fit_params(engine, model, *words):
 
 def fit_memory(made):
     """By device, in the plan's order."""
-    engine = made.job.rig.engine
+    engine = made.inputs.rig.engine
     settings = replace(made.settings, cache_ram=None, checkpoints=None)
-    lines = fit_params(engine, made.job.model, *settings_args(settings, engine), "-fitp", "on")
+    lines = fit_params(engine, made.inputs.model, *settings_args(settings, engine), "-fitp", "on")
     return buffers(lines)
 
 

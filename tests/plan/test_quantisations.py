@@ -68,7 +68,7 @@ def test_another_vocabulary_and_broken_files_do_not_spoil_the_table(hub, shape, 
     hub.files |= {"empty.gguf": tmp_path / "empty", "x-00002-of-00002.gguf": tmp_path / "page"}
     hub.files["mtp.gguf"] = tiny.path
     result = compared()
-    other = next(c for c in result.candidates if c.name == "z.gguf").plan.job.model
+    other = next(c for c in result.candidates if c.name == "z.gguf").plan.inputs.model
     assert other.tensors == shape("qwen-27b").tensors
     causes = " ".join(result.left_out.values())
     assert all(

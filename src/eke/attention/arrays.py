@@ -1,4 +1,4 @@
-"""The kernel on numpy arrays."""
+"""Runs the attention kernel on numpy arrays."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +25,7 @@ def flash_attention(
     exact: bool = True,
     head_split: bool | None = None,
 ) -> NDArray[np.float32]:
-    """softmax(scale * q @ k.T + mask) @ v, as float32 [heads, tokens, dv]. Releases the GIL.
+    """Returns softmax(scale * q @ k.T + mask) @ v as float32 [heads, tokens, dv], without the GIL.
 
     q is [heads, tokens, dk], k is [kv_heads, cells, dk] and v is [kv_heads, cells, dv]. An "f16"
     cache is float16 and an "f32" one float32. "bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1" and

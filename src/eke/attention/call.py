@@ -1,4 +1,4 @@
-"""One attention problem on numpy arrays: checked once, then run as often as wanted."""
+"""Checks one attention problem on numpy arrays once, and runs it as often as wanted."""
 
 import ctypes
 import math
@@ -28,7 +28,7 @@ _STORAGE = {
 
 @dataclass(frozen=True)
 class Job:
-    """What one thread did in one piece of work. The heads are KV heads."""
+    """Records what one thread did in one piece of work. The heads are KV heads."""
 
     thread: int
     sequence: int
@@ -174,7 +174,7 @@ def _row_list(rows: Array, outer: tuple[int, ...], stored: int) -> Array:
 
 
 def _rows(array: Array) -> Array:
-    """The array itself if its rows are contiguous, so that a view of a cache is not copied."""
+    """Copies the array only if its rows are not contiguous, which spares a view of a cache."""
     usable = array.strides[-1] == array.itemsize and array.flags.aligned
     return array if usable else array.copy()
 

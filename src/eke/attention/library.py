@@ -69,7 +69,7 @@ class OptionsStruct(ctypes.Structure):
 
 
 def library_path() -> Path | None:
-    """The compiled kernel, or None when eke was installed without it."""
+    """Returns the compiled kernels, or None if eke was installed without them."""
     name = "eke_attention.dll" if sys.platform == "win32" else "eke_attention.so"
     # An editable install keeps the library in a second folder of the package.
     places = (Path(folder, name) for folder in sys.modules["eke.attention"].__path__)
@@ -97,6 +97,6 @@ def load() -> ctypes.CDLL:
 
 
 def instruction_sets() -> list[str]:
-    """The kernel's versions that this CPU can run, fastest first. "scalar" is always the last."""
+    """Lists the kernel's versions that this CPU can run, fastest first and "scalar" last."""
     names = map(load().eke_fa_isa_name, itertools.count())
     return [name.decode() for name in itertools.takewhile(bool, names)]

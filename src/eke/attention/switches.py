@@ -1,4 +1,4 @@
-"""The kernel's switches in the environment. csrc/ggml/entry.c reads them inside llama.cpp."""
+"""Reads the kernel's environment variables, as csrc/ggml/entry.c does inside llama.cpp."""
 
 import os
 
@@ -9,7 +9,7 @@ HEAD_SPLIT = "EKE_FA_HEAD_SPLIT"
 
 
 def head_split(asked: bool | None = None) -> bool:
-    """Whether prefill is split by KV head: as asked, else as the environment says, else it is."""
+    """Tells whether prefill is split by KV head. The argument overrides the environment."""
     word = os.environ.get(HEAD_SPLIT) or "on"
     if word not in ON_OFF:
         raise BadInput(f"{HEAD_SPLIT} is {word!r}. Set it to 1, on, 0 or off.")

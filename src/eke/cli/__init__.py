@@ -1,1 +1,1 @@
-"""The command line: each command parses, calls and prints. Heavy imports wait until it runs."""
+"""Each command parses, calls and prints. Heavy imports wait until it runs."""

@@ -16,7 +16,7 @@ _REMIND = 60  # seconds
 
 
 class LiveProgress(Progress):
-    """A bar on a terminal; elsewhere, a line for each new activity, and one a minute."""
+    """Draws a bar on a terminal. Elsewhere it prints each new activity, and a line a minute."""
 
     def __init__(self) -> None:
         self._bar = _terminal_bar() if sys.stderr.isatty() else None
@@ -76,7 +76,7 @@ def print_json(document: object) -> None:
 
 
 def aligned(rows: Sequence[Sequence[str]], left: Sequence[int] = ()) -> str:
-    """Columns of text, flush right except those in `left`. It never wraps or cuts a figure."""
+    """Lays out columns, flush right except those in `left`. It never wraps or cuts a figure."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(

@@ -85,7 +85,7 @@ def build(
 ) -> None:
     """Build llama.cpp for this CPU and card, and make it eke's engine.
 
-    Words after -- go to CMake. A build that was stopped goes on where it was.
+    Arguments after -- go to CMake. A build that was stopped goes on where it was.
     """
     from eke.engine import list_engines
     from eke.engine.build import Source, build_engine, make_recipe
@@ -132,7 +132,7 @@ def _show_recipe(recipe: "Recipe", as_json: bool) -> None:
 @app.callback()
 def _only_build_passes_words_on(invocation: typer.Context) -> None:
     if invocation.obj and (name := invocation.invoked_subcommand) != "build":
-        raise BadInput(f"eke engine {name} passes no words on. Drop those after --.")
+        raise BadInput(f"eke engine {name} takes no extra arguments. Drop those after --.")
 
 
 @app.command(short_help="Show how other tools can use eke's kernels.")

@@ -1,4 +1,4 @@
-"""The `eke` command, and how its failures become one line and an exit status."""
+"""Defines the `eke` command, and turns its failures into one line and an exit status."""
 
 import io
 import os
@@ -36,7 +36,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_PASS_WORDS_ON = ("plan", "tune", "serve", "prompt", "template", "sweep", "profile", "engine")
+_TAKE_EXTRA_ARGS = ("plan", "tune", "serve", "prompt", "template", "sweep", "profile", "engine")
 # In the order of use, each with a line that fits the list of commands.
 _COMMANDS: dict[Callable[..., None], str] = {
     doctor.doctor: "Explain a slow or dying machine, a log or a model.",
@@ -72,8 +72,10 @@ def root(
 
         print(f"eke {version('eke')}" if show_version else context.get_help())
         raise typer.Exit
-    if context.obj and context.invoked_subcommand not in _PASS_WORDS_ON:
-        raise BadInput(f"eke {context.invoked_subcommand} passes no words on. Drop those after --.")
+    if context.obj and context.invoked_subcommand not in _TAKE_EXTRA_ARGS:
+        raise BadInput(
+            f"eke {context.invoked_subcommand} takes no extra arguments. Drop those after --."
+        )
 
 
 def run(arguments: Sequence[str]) -> int:

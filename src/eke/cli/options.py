@@ -1,4 +1,4 @@
-"""The arguments that several commands share."""
+"""Defines the arguments that several commands share."""
 
 import functools
 import inspect

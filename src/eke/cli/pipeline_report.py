@@ -1,4 +1,4 @@
-"""A pipeline's plan as text."""
+"""Prints a pipeline's plan as text."""
 
 from typing import TYPE_CHECKING
 

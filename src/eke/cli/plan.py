@@ -75,7 +75,7 @@ def plan(
     """Say what fits, and where, from the model's header, and print the flags.
 
     hf:owner/repo compares every quantisation there, and downloads none. Settings that you give
-    stay fixed. Words after -- go to the engine, and are counted where they take memory.
+    stay fixed. Arguments after -- go to the engine, and are counted where they take memory.
     """
     from eke.cli import plan_report as report
     from eke.hardware.sizes import MIB, parse_size

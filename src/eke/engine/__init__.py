@@ -1,4 +1,4 @@
-"""All knowledge of llama.cpp."""
+"""Holds all that eke knows about llama.cpp."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""The number formats that an NVIDIA card computes quickly, by its compute capability."""
+"""Lists the number formats that an NVIDIA card computes quickly, by its compute capability."""
 
 import re
 from dataclasses import dataclass

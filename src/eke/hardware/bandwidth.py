@@ -9,7 +9,7 @@ LEAST_BYTES = 256 * MIB  # fewer might stay in a cache
 
 
 def read_bandwidth(threads: int, free_bytes: int, seconds: float = 1.5) -> float | None:
-    """The best pass, in bytes a second. None if there is too little free memory to try."""
+    """Returns the best pass in bytes a second, or None if too little memory is free to try."""
     import numpy as np
 
     if (size := min(GIB, free_bytes // 3)) < LEAST_BYTES:

@@ -1,4 +1,4 @@
-"""Each NVIDIA card's link, and the programs that hold its memory. What NVML withholds is None."""
+"""Reads each NVIDIA card's link, and who holds its memory. What NVML withholds is None."""
 
 import contextlib
 from collections.abc import Callable

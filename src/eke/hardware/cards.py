@@ -41,7 +41,7 @@ def all_cards() -> tuple[Card, ...]:
 
 
 def _parts(name: str) -> tuple[str, set[str], int | None]:
-    """The model, the series and the size in a name: "2080ti", {"rtx"} and 22 GiB."""
+    """Splits a name into model, series and size, such as "2080ti", {"rtx"} and 22 GiB."""
     name = re.sub(r"\(.*?\)", " ", name.lower())
     name = re.sub(r"\b(gtx|rtx|rx)(?=\d)", r"\1 ", name)
     size = re.search(r"\b(\d{1,3}) ?g(i?b)?\b", name)
@@ -57,7 +57,7 @@ def _candidates(name: str) -> list[Card]:
 
 
 def listed_card(name: str, memory_bytes: int) -> Card | None:
-    """The entry for a card that a driver calls `name`, of the nearest size."""
+    """Finds the entry, of the nearest size, for a card that a driver calls `name`."""
     return min(_candidates(name), key=lambda c: abs(c.memory_bytes - memory_bytes), default=None)
 
 

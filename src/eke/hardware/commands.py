@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def output(argv: Sequence[str | Path], seconds: float = 20) -> str:
-    """Empty if the program is missing, fails or takes too long."""
+    """Returns what a program prints, or nothing if it is missing, fails or takes too long."""
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         done = subprocess.run(
             argv, capture_output=True, stdin=subprocess.DEVNULL, timeout=seconds, check=True
@@ -17,7 +17,7 @@ def output(argv: Sequence[str | Path], seconds: float = 20) -> str:
 
 
 def content(path: Path) -> str:
-    """Of a file in /sys or /proc. Empty if it is missing or private."""
+    """Reads a file in /sys or /proc, or returns nothing if it is missing or private."""
     with contextlib.suppress(OSError):
         return path.read_text(errors="replace").strip()
     return ""

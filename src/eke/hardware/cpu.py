@@ -1,4 +1,4 @@
-"""The processor: its name, its vector instructions and how much of it this process may use."""
+"""Reads the CPU's name, its vector instructions and how much of it this process may use."""
 
 import contextlib
 import importlib
@@ -40,7 +40,7 @@ def instructions() -> tuple[str, ...]:
 
 
 def usable_threads(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """Logical CPUs, less those that affinity or a container's quota withholds."""
+    """Counts the logical CPUs that affinity and a container's quota allow."""
     count = psutil.cpu_count() or 1
     if sys.platform == "linux" or sys.platform == "win32":
         count = len(psutil.Process().cpu_affinity())

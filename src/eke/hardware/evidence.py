@@ -1,4 +1,4 @@
-"""What the operating system itself has recorded about a process's death, where it may be read."""
+"""Collects what the operating system has recorded about a crash, where that may be read."""
 
 import contextlib
 import platform
@@ -19,7 +19,7 @@ def _output(argv: list[str]) -> str:
 
 
 class SystemLog:
-    """Make it when the process starts."""
+    """Collects what the system logs about a crash. Create it when the process starts."""
 
     def __init__(self, program: str, folders: Iterable[Path] | None = None) -> None:
         self.program, self._since = program, time.monotonic()
@@ -27,7 +27,7 @@ class SystemLog:
         self._kills = self._oom_kills()
 
     def evidence(self, pid: int) -> list[str]:
-        """Lines, each after the name of its source."""
+        """Returns the relevant lines, each after the name of its source."""
         system = platform.system()
         if system == "Windows":
             return self._event_log()
@@ -58,7 +58,7 @@ class SystemLog:
         return [f"kernel: {text}" for text in recent if re.search(about_it, text)][-_MOST_LINES:]
 
     def _event_log(self) -> list[str]:
-        """The crash itself, the display driver's faults, and Windows' warning of low memory."""
+        """Reads the crash, the display driver's faults, and Windows' warning of low memory."""
         time.sleep(1)  # Windows writes them a moment after the death
         recent, lines = "TimeCreated[timediff(@SystemTime) <= 30000]", []
         for channel, providers in (

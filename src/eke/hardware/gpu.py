@@ -1,4 +1,4 @@
-"""NVIDIA cards, through NVML."""
+"""Lists the NVIDIA cards through NVML."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ class Gpu:
 
 
 def nvidia_gpus() -> tuple[Gpu, ...]:
-    """Empty without a working driver. A card that does not answer is left out."""
+    """Lists the cards that answer, which is none without a working driver."""
 
     def read(nvml: Any, handle: object) -> Gpu:
         cuda = nvml.nvmlSystemGetCudaDriverVersion()
@@ -34,7 +34,7 @@ def nvidia_gpus() -> tuple[Gpu, ...]:
 
 
 def nvidia_free_bytes() -> tuple[int, ...]:
-    """Now, in the order of `nvidia_gpus`."""
+    """Reads each card's free memory now, in the order of `nvidia_gpus`."""
     return _each_card(lambda nvml, handle: int(nvml.nvmlDeviceGetMemoryInfo(handle).free))
 
 
@@ -46,7 +46,7 @@ def _driver(nvml: Any) -> str:
 
 @contextlib.contextmanager
 def nvml_cards() -> Iterator[tuple[Any, list[object]]]:
-    """The library, and a handle for each card that answers."""
+    """Yields the library, and a handle for each card that answers."""
     import pynvml
 
     handles = []

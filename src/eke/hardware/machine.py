@@ -1,4 +1,4 @@
-"""The machine as one value."""
+"""Describes the machine as one value."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""How much RAM this process may use, inside a container too."""
+"""Reads how much RAM this process may use, inside a container too."""
 
 import contextlib
 import re
@@ -15,7 +15,7 @@ _CGROUP, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def ram(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> tuple[int, int]:
-    """The total and what is available now, in bytes. Swap is not counted."""
+    """Returns the total RAM and what is available now, in bytes. Swap is not counted."""
     memory = psutil.virtual_memory()
     total, available = memory.total, memory.available
     for folder in groups(cgroup, membership):
@@ -30,7 +30,7 @@ def ram(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> tuple[int, in
 
 
 def groups(cgroup: Path = _CGROUP, membership: Path = _MEMBERSHIP) -> Iterator[Path]:
-    """This process's memory groups and their ancestors, each of which may set a limit."""
+    """Lists this process's memory cgroups and their ancestors, each of which may set a limit."""
     yield from (cgroup, cgroup / "memory")
     with contextlib.suppress(OSError):
         for kind, path in re.findall(r"^\d+:(memory|):/(.+)", membership.read_text(), re.MULTILINE):

@@ -1,4 +1,4 @@
-"""The memory modules that the firmware lists. Virtual machines and Macs list none that help."""
+"""Reads the firmware's list of memory modules. Virtual machines and Macs have no useful one."""
 
 import contextlib
 import json
@@ -27,7 +27,7 @@ class Module:
 
     @property
     def channel(self) -> str | None:
-        """Boards name them in many ways, and some not at all."""
+        """Reads the channel's name. Boards write it in many ways, and some not at all."""
         named = re.findall(
             r"(?:controller|channel|node|cpu|\bp)[ _-]?(\d+|[a-l]\b)", self.place.lower()
         )
@@ -38,7 +38,7 @@ class Module:
 
 
 def channels(modules: Sequence[Module]) -> int | None:
-    """How many are in use. None if the names do not say."""
+    """Counts the channels in use, or returns None if the modules' names do not say."""
     names = {module.channel for module in modules}
     return 1 if len(modules) == 1 else None if None in names else len(names)
 

@@ -1,4 +1,4 @@
-"""The graphics cards that Linux sees on the bus, with or without a driver."""
+"""Lists the graphics cards that Linux sees on the bus, with or without a driver."""
 
 from pathlib import Path
 

@@ -12,7 +12,7 @@ _CAPPED = 0.8
 
 
 def power_limits(root: Path = Path("/")) -> list[tuple[str, str]] | None:
-    """Each limit, with how to lift it. None where the system does not show its settings."""
+    """Lists each limit with how to lift it, or returns None if the system does not show them."""
     system = platform.system()
     if system == "Windows":
         scheme = output(["powercfg", "/getactivescheme"]).lower()

@@ -1,4 +1,4 @@
-"""The memory and CPU time of a process together with its descendants."""
+"""Measures the memory and CPU time of a process together with its descendants."""
 
 import contextlib
 import time
@@ -11,7 +11,7 @@ from eke.hardware.memory import ram
 
 
 def process_tree(pid: int) -> list[psutil.Process]:
-    """The list is empty once the process has gone."""
+    """Lists a process and its descendants, or nothing once it has gone."""
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(pid)
         return [process, *process.children(recursive=True)]
@@ -19,7 +19,7 @@ def process_tree(pid: int) -> list[psutil.Process]:
 
 
 def resident_bytes(pid: int) -> int | None:
-    """Mapped files count too."""
+    """Adds up the resident memory of a process tree, mapped files included."""
     with contextlib.suppress(psutil.Error):
         return sum(member.memory_info().rss for member in process_tree(pid)) or None
     return None
@@ -50,7 +50,7 @@ def read_memory(pid: int) -> MemoryReading | None:
 
 
 class Peak:
-    """Make it before the process starts. Backends keep what they take, so few looks are enough."""
+    """Tracks peak memory from before a process starts. Backends never shrink, so few looks do."""
 
     def __init__(self) -> None:
         self._free_before = nvidia_free_bytes()

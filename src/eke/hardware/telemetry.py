@@ -1,4 +1,4 @@
-"""The machine's state while something is timed. A figure that cannot be read is None."""
+"""Records the machine's state while something is timed. A figure that cannot be read is None."""
 
 import contextlib
 import statistics
@@ -139,7 +139,7 @@ class Watch:
         )
 
     def _cpu_seconds(self) -> tuple[float, float]:
-        """Over all CPUs: the time that has passed, and what other programs or guests have used."""
+        """Returns the time of all CPUs so far, and what other programs or guests used."""
         times = psutil.cpu_times()._asdict()
         idle = times["idle"] + times.get("iowait", 0)
         busy = sum(times.get(kind, 0) for kind in ("user", "nice", "system", "steal"))

@@ -1,4 +1,4 @@
-"""One call of an op on numpy arrays. The structures mirror csrc/core/eke_kernels.h."""
+"""Calls one op on numpy arrays. The structures mirror csrc/core/eke_kernels.h."""
 
 import ctypes
 import itertools

@@ -1,4 +1,4 @@
-"""What fits, and where, from a model's header."""
+"""Works out from a model's header what fits, and where."""
 
 from eke.plan.devices.device import Device, Rig
 from eke.plan.devices.survey import survey

@@ -1,4 +1,4 @@
-"""What the user should know about a plan besides its figures."""
+"""Words what the user should know about a plan besides its figures."""
 
 from collections.abc import Iterator
 
@@ -76,7 +76,7 @@ def about_the_settings(inputs: PlanInputs, asked: Settings, placed: Settings) ->
 
 
 def spilled(inputs: PlanInputs, placed: Settings, resident_context: int) -> Finding:
-    """For a plan that eke itself gave layers on the CPU."""
+    """Explains a plan in which eke itself put layers on the CPU."""
     count = inputs.all_layers - (placed.gpu_layers or 0)
     advice = "A smaller quantisation may fit whole."
     if resident_context:

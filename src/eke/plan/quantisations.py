@@ -43,7 +43,7 @@ class QuantPlan:
 
     @property
     def whole(self) -> bool:
-        """Nothing that a GPU could hold is left in RAM."""
+        """Tells whether nothing that a GPU could hold is left in RAM."""
         inputs = self.plan.inputs
         return not inputs.rig.gpus or is_whole(inputs, offload_of(inputs, self.plan.settings))
 
@@ -63,7 +63,7 @@ class QuantComparison:
 
     @property
     def shown(self) -> Plan:
-        """The best's plan, or else the nearest miss."""
+        """Returns the best file's plan, or else the one that came nearest to fitting."""
         return (self.best or self.candidates[0]).plan
 
     def document(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A finished plan, and its JSON form."""
+"""Holds a finished plan, and gives its JSON form."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -31,7 +31,7 @@ class Plan:
 
     @property
     def args(self) -> tuple[str, ...]:
-        """llama-server's flags, without the model."""
+        """Returns llama-server's flags, without the model."""
         return settings_args(self.settings, self.inputs.rig.engine)
 
     @property

@@ -49,7 +49,7 @@ class Verification:
 
     @property
     def survivor(self) -> Attempt | None:
-        """The attempt with the largest context that survived."""
+        """Returns the attempt with the largest context that survived."""
         alive = (attempt for attempt in self.attempts if attempt.failure is None)
         return max(alive, key=lambda attempt: attempt.context, default=None)
 
@@ -62,7 +62,7 @@ class Verification:
         return replace(self.plan.settings, context=self.survivor.context) if self.survivor else None
 
     def document(self) -> dict[str, Any]:
-        """The plan's, corrected by what happened."""
+        """Returns the plan's JSON, corrected by what happened."""
         survivor, document = self.survivor, self.plan.document()
         context = survivor.context if survivor else 0
         if not self.passed and self.attempts:
@@ -123,7 +123,7 @@ def _attempt(engine: Engine, inputs: PlanInputs, settings: Settings, progress: P
 def check_devices(
     inputs: PlanInputs, settings: Settings, log: str, peak: Peak | None = None
 ) -> tuple[DeviceCheck, ...]:
-    """Sets the estimate for these settings beside the log of a server that ran with them."""
+    """Compares the estimate for these settings with the log of a server that ran with them."""
     checks, logged = [], allocated(log)
     for usage in estimate(inputs, settings):
         need, device = usage.need, usage.device

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from eke.engine import Command, kernel_switch, server_command
-from eke.engine.logs import server_log as logs
+from eke.engine.logs import server_log
 from eke.errors import BadInput
 from eke.settings import Settings
 
@@ -23,7 +23,7 @@ def test_only_what_was_set_is_spelled(packaged, tiny):
 
 
 def test_the_kernel_is_loaded_in_the_way_that_suits_the_devices(packaged):
-    with_cards = replace(packaged, gpus=logs.devices(LISTING))
+    with_cards = replace(packaged, gpus=server_log.devices(LISTING))
 
     def args(engine, *extra):
         return kernel_switch(engine, Settings(extra=extra))[1]

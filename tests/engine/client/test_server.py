@@ -7,8 +7,8 @@ import pytest
 
 from eke.engine import Server, open_engine
 from eke.engine.client.server import Refused
-from eke.engine.logs import server_log as logs
-from eke.engine.process.child import describe_exit, run
+from eke.engine.logs import diagnosis, server_log
+from eke.engine.process.child import LOAD_TRIES, describe_exit, run
 from eke.errors import BadInput, EngineError, EngineTimeout
 from eke.settings import Settings
 
@@ -111,7 +111,7 @@ def test_a_load_that_lost_its_reason_is_made_again(wrapped, tiny, tmp_path, sile
     )
     with pytest.raises(EngineError, match=said):
         Server(open_engine(folder), tiny, Settings(context=512))
-    assert (tmp_path / "tries").read_text() == "\n" * min(silent + 1, logs.LOAD_TRIES)
+    assert (tmp_path / "tries").read_text() == "\n" * min(silent + 1, LOAD_TRIES)
 
 
 @pytest.mark.parametrize(
@@ -125,16 +125,18 @@ def test_a_load_that_lost_its_reason_is_made_again(wrapped, tiny, tmp_path, sile
     ],
 )
 def test_a_trial_is_judged_by_the_logs_rules_too(cause, starved):
-    assert logs.out_of_memory(f"llama.cpp died of SIGABRT during a request: {cause}.") == starved
+    assert (
+        diagnosis.out_of_memory(f"llama.cpp died of SIGABRT during a request: {cause}.") == starved
+    )
 
 
 @pytest.mark.parametrize(("flash", "on"), [(None, True), ("on", True), ("off", False)])
 def test_the_log_says_whether_flash_attention_is_on(engine, tiny, flash, on):
     with Server(engine, tiny, Settings(context=512, flash_attn=flash)) as server:
-        assert logs.flash_attention_on(server.process.log()) == on
+        assert server_log.flash_attention_on(server.process.log()) == on
 
 
 def test_a_build_whose_flash_attention_is_a_bare_switch(build, tiny):
     for flash, on in ((None, False), ("on", True), ("off", False)):
         with Server(build("ancient"), tiny, Settings(context=512, flash_attn=flash)) as server:
-            assert logs.flash_attention_on(server.process.log()) == on
+            assert server_log.flash_attention_on(server.process.log()) == on

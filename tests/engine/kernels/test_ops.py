@@ -94,7 +94,9 @@ def test_a_draft_context_runs_beside_its_target(engine, shape):
     with Server(engine, shape("small-qwen-mtp"), drafting, env=COMPARE) as server:
         reply = server.complete(LETTERS[:30], 12, temperature=0)
     assert reply.document["timings"]["draft_n"] > 0
-    assert_all_agreed(server.kernel_report(), "matmul", *["delta_net"] * engine.support.habits.lean)
+    assert_all_agreed(
+        server.kernel_report(), "matmul", *["delta_net"] * engine.support.capabilities.lean
+    )
     assert server.process.log().count("eke-kernels: ran rms_norm f32 fused") == 2
 
 

@@ -55,7 +55,9 @@ def test_a_damaged_file_never_reaches_the_engine(packaged, tiny, store, monkeypa
         (".json", lambda data: b"{"),
         (".json", lambda data: json.dumps(json.loads(data) | {"version": 2}).encode()),
     ]
-    monkeypatch.setattr("eke.engine.snapshots.restore", lambda *_: pytest.fail("it was sent"))
+    monkeypatch.setattr(
+        "eke.engine.snapshots.slot_files.restore", lambda *_: pytest.fail("it was sent")
+    )
     with Server(packaged, tiny, SETTINGS, snapshots=store.folder) as server:
         for suffix, damage in damages:
             assert fill(server, store, OPENING)

@@ -4,13 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from eke.engine.logs import server_log as logs
+from eke.engine.logs import server_log
 from eke.errors import BadInput
 from eke.hardware import Gpu
 from eke.hardware import processes as peak
 from eke.hardware.sizes import GIB, MIB
 from eke.plan import plan, survey
-from eke.plan.devices import survey as rig
 from eke.settings import Settings
 
 LISTING = """Available devices:
@@ -24,7 +23,7 @@ CARD = Gpu("NVIDIA GeForce GTX 1060 6GB", 6 * GIB, (6, 1), (12, 4))
 
 @pytest.fixture
 def listing(packaged):
-    return replace(packaged, gpus=logs.devices(LISTING))
+    return replace(packaged, gpus=server_log.devices(LISTING))
 
 
 def test_each_card_is_used_once_and_other_programs_count(listing, shape):
@@ -45,7 +44,7 @@ def test_an_integrated_gpu_takes_its_memory_from_ram(listing, shape):
 
 
 def test_without_an_engine_nvml_gives_the_cards(machine, monkeypatch):
-    monkeypatch.setattr(rig, "nvidia_free_bytes", lambda: (5 * GIB,))
+    monkeypatch.setattr(surveying, "nvidia_free_bytes", lambda: (5 * GIB,))
     (gpu,) = survey(machine=replace(machine, gpus=(CARD,))).gpus
     assert (gpu.total, gpu.others, gpu.compute) == (6 * GIB, GIB, (6, 1))
 
@@ -64,11 +63,11 @@ def test_a_cards_peak_is_counted_from_before_the_server(monkeypatch):
     assert (watched.cards, watched.ram > 0) == ([500], True)
 
 
-def test_habits_are_learned_from_each_build(engine):
-    habits, new = engine.support.habits, "--load-mode" in engine.support.flags
-    assert (habits.lean, habits.expert_cache, habits.blas) == (new, new, not new)
-    assert (habits.draft_depth, habits.prompt_cache_mib) == (3 if new else 16, 8192)
-    assert habits.checkpoints in (8, 32)
+def test_capabilities_are_learned_from_each_build(engine):
+    capabilities, new = engine.support.capabilities, "--load-mode" in engine.support.flags
+    assert (capabilities.lean, capabilities.expert_cache, capabilities.blas) == (new, new, not new)
+    assert (capabilities.draft_depth, capabilities.prompt_cache_mib) == (3 if new else 16, 8192)
+    assert capabilities.checkpoints in (8, 32)
 
 
 def test_threads_are_named_when_the_engine_would_take_more_than_the_container_has(

@@ -76,7 +76,7 @@ def test_shared_layers_recurrent_state_and_mtp(recent, shape, name, given):
 def test_a_draft_model_and_a_projector(recent, twin, tmp_path):
     projector = shapes.projector(tmp_path / "p.gguf", 128, image=896)
     words = ("-md", str(twin("tiny-dense").path))
-    if recent.support.habits.lean:
+    if recent.support.capabilities.lean:
         words += ("--spec-type", "draft-simple")
     for extra in (words, ("--mmproj", str(projector))):
         given = Settings(context=4096, flash_attn="off", extra=extra)

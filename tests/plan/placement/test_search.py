@@ -3,7 +3,6 @@
 from dataclasses import fields, replace
 
 import pytest
-from eke.engine.passed import absorb
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -21,8 +20,10 @@ NEW = Capabilities(lean=True, mixes_cache_types=True, skips_shared_layers=True, 
 Q8 = {"cache_k": "q8_0", "cache_v": "q8_0"}
 
 
-def on(*cards, ram=32, habits=None):
-    return replace(survey(cards=cards, ram_bytes=ram * GIB), habits=habits or Capabilities())
+def on(*cards, ram=32, capabilities=None):
+    return replace(
+        survey(cards=cards, ram_bytes=ram * GIB), capabilities=capabilities or Capabilities()
+    )
 
 
 def ids(things):
@@ -30,9 +31,11 @@ def ids(things):
 
 
 class TestFieldReports:
-    @pytest.mark.parametrize("habits", [Capabilities(), NEW])
-    def test_gtx_970_flash_attention_saves_and_a_quantised_cache_does_not(self, shape, habits):
-        model, rig = shape("gemma-e2b", "q4_0"), on("GTX 970", habits=habits)
+    @pytest.mark.parametrize("capabilities", [Capabilities(), NEW])
+    def test_gtx_970_flash_attention_saves_and_a_quantised_cache_does_not(
+        self, shape, capabilities
+    ):
+        model, rig = shape("gemma-e2b", "q4_0"), on("GTX 970", capabilities=capabilities)
         made = plan(model, Settings(context=16384), rig)
         assert made.fits
         assert made.usages[0].device.total - made.usages[0].free <= 3.5 * GIB
@@ -49,7 +52,7 @@ class TestFieldReports:
         assert 28 <= made.settings.n_cpu_moe < 40
         assert ram.need.kv == 0 < gpu.need.kv
         one_more = replace(made.settings, n_cpu_moe=made.settings.n_cpu_moe - 1)
-        assert not plan(made.job.model, one_more, made.job.rig).fits
+        assert not plan(made.inputs.model, one_more, made.inputs.rig).fits
         assert made.ceiling.empty > 8.1
 
     def test_2080_ti_holds_128k_and_not_256k(self, shape):
@@ -72,14 +75,18 @@ class TestFieldReports:
 
     def test_two_2080_tis_hold_256k_with_mtp(self, shape):
         mtp = Settings(context=262144, extra=("--spec-type", "draft-mtp"), **Q8)
-        made = plan(shape("qwen-27b-mtp"), mtp, on("2080 Ti:22G", "2080 Ti:22G", habits=NEW))
+        made = plan(shape("qwen-27b-mtp"), mtp, on("2080 Ti:22G", "2080 Ti:22G", capabilities=NEW))
         assert (made.fits, made.settings.gpu_layers) == (True, 66)
 
     def test_a_q4_draft_cache_takes_more_than_an_f16_one(self, shape):
         def used(kind):
             words = ("--spec-type", "draft-mtp", "-ctkd", kind, "-ctvd", kind)
             given = Settings(context=65536, gpu_layers=99, extra=words)
-            return plan(shape("qwen-27b-mtp"), given, on("2080 Ti:22G", habits=NEW)).usages[0].used
+            return (
+                plan(shape("qwen-27b-mtp"), given, on("2080 Ti:22G", capabilities=NEW))
+                .usages[0]
+                .used
+            )
 
         assert used("q4_0") > used("f16")
 
@@ -106,16 +113,16 @@ GIVEN = st.builds(
     st.sampled_from([Capabilities(), NEW]),
     GIVEN,
 )
-def test_any_plan_keeps_its_word(shape, name, cards, ram, habits, asked):
-    model, rig = shape(name), on(*cards, ram=ram, habits=habits)
+def test_any_plan_keeps_its_word(shape, name, cards, ram, capabilities, asked):
+    model, rig = shape(name), on(*cards, ram=ram, capabilities=capabilities)
     made = plan(model, asked, rig)
     for field in fields(Settings):
         assert getattr(asked, field.name) in (None, (), getattr(made.settings, field.name))
-    assert not refusal(made.job, made.settings)
-    assert asked.flash_attn == "on" or not cpu_fallback(made.job, made.settings)
-    assert sum(len(usage.layers) for usage in made.usages) == made.job.all_layers
+    assert not refusal(made.inputs, made.settings)
+    assert asked.flash_attn == "on" or not cpu_fallback(made.inputs, made.settings)
+    assert sum(len(usage.layers) for usage in made.usages) == made.inputs.all_layers
 
-    again = plan(model, absorb(Settings(extra=made.args)), rig)
+    again = plan(model, Settings(extra=made.args), rig)
     assert [usage.need for usage in again.usages] == [usage.need for usage in made.usages]
     assert made.fits == again.fits == (made.max_context >= made.settings.context)
     assert made.fits != bool(made.ways_out)
@@ -160,7 +167,8 @@ def test_a_model_that_fits_the_fast_card_leaves_the_slow_one_alone(shape):
 
 def test_an_engine_with_an_expert_cache_gets_one_if_ram_holds_all_experts(shape):
     roomy, tight = (
-        plan(shape("qwen-35b-moe"), None, on("1060 6GB", ram=ram, habits=NEW)) for ram in (32, 18)
+        plan(shape("qwen-35b-moe"), None, on("1060 6GB", ram=ram, capabilities=NEW))
+        for ram in (32, 18)
     )
     assert (roomy.fits, roomy.settings.n_cpu_moe) == (True, 40)
     assert roomy.settings.moe_cache_mib > 3000
@@ -179,7 +187,7 @@ def test_small_ram_caps_the_prompt_cache_and_checkpoints(shape):
     made = plan(shape("qwen-27b"), Settings(context=8192), on("RTX 3090", ram=8))
     assert made.fits
     assert (0 < made.settings.checkpoints < 32, 0 < made.settings.cache_ram < 8192) == (True, True)
-    insisting = plan(made.job.model, Settings(context=8192, cache_ram=8192), made.job.rig)
+    insisting = plan(made.inputs.model, Settings(context=8192, cache_ram=8192), made.inputs.rig)
     assert ids(insisting.ways_out)[0] == "prompt-cache"
 
 

@@ -22,7 +22,7 @@ class Command:
     env: Mapping[str, str]
 
     def shell(self, powershell: bool = os.name == "nt") -> str:
-        """One line to paste into sh, bash or zsh, or into PowerShell."""
+        """Returns one line to paste into sh, bash or zsh, or into PowerShell."""
         if not powershell:
             settings = [f"{key}={shlex.quote(value)}" for key, value in self.env.items()]
             return " ".join([*settings, *map(shlex.quote, self.argv)])
@@ -36,7 +36,7 @@ class Command:
 
 
 def server_command(engine: Engine, model: Model, settings: Settings) -> Command:
-    """The llama-server command for these settings, without host and port."""
+    """Returns the llama-server command for these settings, without host and port."""
     check_supported(engine, settings)
     argv = [str(engine.server), "-m", str(model.path), *_spelled(settings, engine)]
     env = engine.env
@@ -50,7 +50,7 @@ def server_command(engine: Engine, model: Model, settings: Settings) -> Command:
 
 
 def settings_args(settings: Settings, engine: Engine | None = None) -> tuple[str, ...]:
-    """The flags alone, as `engine` spells them or else as recent builds do."""
+    """Returns the flags alone, as `engine` spells them or else as recent builds do."""
     return (*_spelled(settings, engine), *settings.extra)
 
 

@@ -1,4 +1,4 @@
-"""A llama-server command in the forms that shells and other programs take."""
+"""Writes a llama-server command in the forms that shells and other programs take."""
 
 import os
 import re
@@ -42,7 +42,7 @@ def _llama_swap(command: Command, name: str, windows: bool) -> str:
 
 
 def _preset(command: Command, name: str, windows: bool) -> str:
-    """For --models-preset. The format has no quoting, and no place for the environment."""
+    """Writes a file for --models-preset, whose format has no quoting and no environment."""
     server, *words = command.argv
     _refuse(tuple(words), r"[;#\r\n]|^\s|\s$", "A preset")
     values: dict[str, str] = {}

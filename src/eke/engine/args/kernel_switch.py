@@ -1,4 +1,4 @@
-"""What makes an unmodified llama.cpp load eke's kernels."""
+"""Gives the variables and flags that make an unmodified llama.cpp load eke's kernels."""
 
 import os
 
@@ -16,8 +16,8 @@ def gpus_in_use(engine: Engine, settings: Settings) -> list[str]:
 
 
 def kernel_switch(engine: Engine, settings: Settings) -> tuple[dict[str, str], list[str]]:
-    """The environment and arguments to add. They switch attention on unless the settings keep it
-    stock, and it needs flash attention. The other ops need `kernels="eke"`."""
+    """Returns the environment and arguments to add. They switch attention on unless the settings
+    keep it stock, and it needs flash attention. The other ops need `kernels="eke"`."""
     library = library_path()
     if library is None:
         raise EkeError(ABSENT)

@@ -38,7 +38,7 @@ def has_draft_cache(settings: Settings) -> bool:
 
 
 def loses_draft_cache(engine: Engine, settings: Settings) -> bool:
-    """Whether a saved slot would lack the draft's cache."""
+    """Tells whether a saved slot would lack the draft's cache."""
     return has_draft_cache(settings) and not engine.support.capabilities.saves_draft
 
 
@@ -57,6 +57,6 @@ def with_depth(engine: Engine, settings: Settings, kind: str, depth: int) -> Set
 
 
 def types_draft_cache(engine: Engine, kind: str) -> bool:
-    """Whether -ctkd and -ctvd take effect."""
+    """Tells whether -ctkd and -ctvd take effect."""
     has_own = kind == DRAFT or (kind == MTP and engine.support.capabilities.lean)
     return has_own and "-ctkd" in engine.support.flags

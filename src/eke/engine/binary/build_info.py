@@ -1,4 +1,4 @@
-"""How a build was compiled, as far as its start-up log and its libraries say."""
+"""Reads how a build was compiled from its start-up log and its libraries."""
 
 import re
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""How a build spends memory, where builds differ."""
+"""Detects the ways in which builds of llama.cpp differ in their use of memory."""
 
 import re
 from collections.abc import Sequence
@@ -54,7 +54,7 @@ def read_capabilities(help_text: str, flags: frozenset[str], files: Sequence[Pat
 
 
 def lacks_architecture(files: Sequence[Path], name: str) -> bool:
-    """Whether the build is sure to refuse it. One that only wraps another gives no answer."""
+    """Tells whether the build is sure to refuse it, which a wrapper script never is."""
     return not _mentioned(files, f"{name}\0") and _mentioned(files, "gptneox\0")
 
 

@@ -1,4 +1,4 @@
-"""Which of conda-forge's CUDA builds can drive the cards in this machine."""
+"""Chooses among conda-forge's CUDA builds for the cards in this machine."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ TURING = (7, 5)
 
 
 def release_of(build: str) -> Release | None:
-    """The CUDA release in a build string: (12, 9) for cuda129_heccb243_0."""
+    """Reads the CUDA release from a build string, such as (12, 9) from cuda129_heccb243_0."""
     match = re.match(r"cuda(\d\d)(\d)", build)
     return (int(match[1]), int(match[2])) if match else None
 
@@ -25,14 +25,14 @@ def newest_major(gpus: Sequence[Gpu]) -> int:
 
 
 def releases_to_try(offered: Iterable[Release], gpus: Sequence[Gpu]) -> list[Release]:
-    """Best first."""
+    """Lists the releases that suit all the cards, the best first."""
     driver = min(gpu.driver_cuda for gpu in gpus)
     possible = {release for release in offered if release[0] <= newest_major(gpus)}
     return sorted(possible, key=lambda release: (release <= driver, release), reverse=True)
 
 
 def oldest_compute(prefix: Path) -> tuple[int, int] | None:
-    """The oldest card that an unpacked build has code for, or None if it does not say.
+    """Returns the oldest card that an unpacked build has code for, or None if it does not say.
 
     The CUDA release is not enough: conda-forge's 12.9 builds have nothing below compute 8.0.
     """

@@ -28,7 +28,7 @@ def open_engine(
 
 
 def list_engines() -> list[Path]:
-    """The folders of the engines that eke can see, the default first. Installs nothing."""
+    """Lists the folders of the engines that eke can see, the default first. It installs nothing."""
     on_path = shutil.which(SERVER)
     folders = [Path(on_path).absolute().parent] if on_path else []
     folders += [folder for prefix in installed_engines() for folder in _search(prefix)]
@@ -52,7 +52,7 @@ def programs_in(given: Path) -> Path:
 
 
 def _search(root: Path) -> list[Path]:
-    """The first layout that `root` has, as a list of one or none."""
+    """Returns the first layout that `root` has, as a list of one or none."""
     # Unlike Path.is_file, this takes a folder that may not be read as a plain no.
     found = [root / sub for sub in _LAYOUTS if os.path.isfile(root / sub / SERVER)]  # noqa: PTH113
     return found[:1]

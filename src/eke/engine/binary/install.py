@@ -23,14 +23,14 @@ RECEIPT = "eke-engine.json"  # written last, so a prefix without one is unfinish
 
 
 def installed_engines() -> list[Path]:
-    """The finished prefixes, the last installed first. Variants come after all others."""
+    """Lists the finished prefixes, the last installed first. Variants come after all others."""
     receipts = data_dir("engines").glob(f"*/{RECEIPT}")
     ordered = sorted(receipts, key=lambda r: (bool(_variant_of(r)), -r.stat().st_mtime_ns))
     return [receipt.parent for receipt in ordered]
 
 
 def variants_of(folder: Path) -> list[Path]:
-    """The prefixes that were built to be compared with the engine in this folder."""
+    """Returns the prefixes that were built to be compared with the engine in this folder."""
     return [p for p in installed_engines() if _variant_of(p / RECEIPT) == folder.parent.name]
 
 

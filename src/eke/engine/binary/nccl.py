@@ -1,4 +1,4 @@
-"""NVIDIA's library for sharing a tensor's work among cards. It exists only for Linux."""
+"""Finds NCCL, NVIDIA's library for sharing a tensor's work among cards on Linux."""
 
 import os
 import re
@@ -27,7 +27,7 @@ class Nccl:
 
 
 def installed(prefixes: Iterable[Path] = ()) -> Iterator[Nccl]:
-    """Those under `prefixes` first, then those that the loader would find."""
+    """Yields the libraries under `prefixes`, and then those that the loader would find."""
     roots = [*prefixes, *(Path(root) for root in [os.environ.get("NCCL_ROOT")] if root)]
     folders = [root / name for root in roots for name in ("lib", "lib64")]
     folders += map(Path, filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)))
@@ -40,7 +40,7 @@ def installed(prefixes: Iterable[Path] = ()) -> Iterator[Nccl]:
 
 
 def loaded_by(engine: Engine) -> Nccl | None:
-    """The loader's own choice, which heeds the folders that a build has named."""
+    """Asks the loader which library it takes, since a build may name folders of its own."""
     users = [path for path in engine_files(engine.path) if "ggml-cuda" in path.name]
     variables = (f"{name}={value}" for name, value in engine.env.items())
     listing = output(["env", *variables, "ldd", *(users or [engine.server])])

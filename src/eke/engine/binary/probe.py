@@ -52,7 +52,7 @@ class Engine:
 
     @property
     def env(self) -> dict[str, str]:
-        """What its programs need in order to start at all."""
+        """Returns the variables that its programs need in order to start at all."""
         return _library_env(self.path) if self.support.needs_library_path else {}
 
     def lacks(self, architecture: str) -> bool:
@@ -99,7 +99,7 @@ def free_port() -> int:
 
 
 def parse_flags(help_text: str) -> frozenset[str]:
-    """The flags in --help, without those that it lists only to say that they are gone."""
+    """Returns the flags in --help, without those that it lists as removed."""
     flags: set[str] = set()
     for entry in re.split(r"\n(?=-)", "\n" + help_text):
         names = re.match(r"(?:--?\w[\w-]*(?:, +)?)+", entry)
@@ -109,7 +109,7 @@ def parse_flags(help_text: str) -> frozenset[str]:
 
 
 def engine_files(folder: Path) -> list[Path]:
-    """The server and its libraries."""
+    """Returns the server and its libraries."""
     server = (folder / SERVER).resolve()
     files = {server}
     for place in (server.parent, server.parent.parent / "lib"):
@@ -131,7 +131,7 @@ def _library_env(folder: Path) -> dict[str, str]:
 
 
 def _help(folder: Path) -> tuple[str, dict[str, str]]:
-    """Its text, and the variables with which the server gave it."""
+    """Returns the text of --help, and the variables that the server needed to print it."""
     server = str(folder / SERVER)
     # Some releases find their own libraries only when told where they are.
     for env in ({}, _library_env(folder)):
@@ -167,7 +167,7 @@ def _choices(flag: str, help_text: str) -> tuple[str, ...]:
 
 
 def start_up_log(server: str, env: dict[str, str]) -> tuple[tuple[str, ...], str]:
-    """The least verbosity at which the server logs a model's load, and that log.
+    """Returns the least verbosity at which the server logs a model's load, and that log.
 
     The model is an empty one, on which the server gives up at once.
     """

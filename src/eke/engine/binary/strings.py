@@ -23,7 +23,7 @@ def holds(path: Path, text: bytes) -> bool:
 
 
 def search(path: Path, pattern: bytes) -> list[str]:
-    """The groups of the first match, or none."""
+    """Returns the groups of the first match, or an empty list."""
     with _mapped(path) as data:
         match = re.search(pattern, data)
         return [group.decode() for group in match.groups()] if match else []

@@ -41,7 +41,7 @@ _FAILURES = (
 
 
 def build_engine(recipe: Recipe, machine: Machine, progress: Progress = QUIET) -> list[Path]:
-    """The folder of each variant's programs. A build that was stopped goes on where it was."""
+    """Returns the folder of each variant's programs. A stopped build goes on where it was."""
     if recipe.missing:
         raise EkeError(" ".join(need.fix for need in recipe.missing))
     work = data_dir("cache", "builds", recipe.key).resolve()
@@ -82,7 +82,7 @@ def _build(recipe: Recipe, label: str, variant: str, machine: Machine, progress:
         (p for p in (build / "bin" / "Release", build / "bin") if (p / SERVER).exists()), None
     )
     if not made:
-        raise EngineError(f"The build made no {SERVER}. Check the words after --.")
+        raise EngineError(f"The build made no {SERVER}. Check the arguments after --.")
     shutil.copytree(made, staged / "bin", symlinks=True)
     probe(staged / "bin", machine)
     receipt = {
@@ -110,7 +110,7 @@ def _works(prefix: Path, machine: Machine) -> bool:
 
 
 def _programs(build: Path) -> list[str]:
-    """Those that this source has, by CMake's own list."""
+    """Returns the programs that this source can build, by CMake's own list."""
     newest = max((build / _QUERY / "reply").glob("codemodel-*"), key=lambda p: p.stat().st_mtime_ns)
     targets = json.loads(newest.read_bytes())["configurations"][0]["targets"]
     names = {target["name"] for target in targets}
@@ -120,7 +120,7 @@ def _programs(build: Path) -> list[str]:
 
 
 def _stop(process: Process) -> None:
-    """Ninja gives each compiler a process group of its own, which the tether does not reach."""
+    """Ninja gives each compiler a process group of its own, so they are killed one by one."""
     compilers = [] if process.ended() else process_tree(process.pid)
     process.stop()
     for member in compilers:

@@ -1,4 +1,4 @@
-"""Where llama.cpp's source comes from: its repository, a folder or an archive."""
+"""Gets llama.cpp's source from its repository, a folder or an archive."""
 
 import contextlib
 import hashlib
@@ -103,7 +103,7 @@ class Source:
 
 
 def unpack(archive: Path, folder: Path) -> None:
-    """The plain files of the llama.cpp inside it, wherever that lies."""
+    """Unpacks the plain files of the llama.cpp inside the archive, wherever that lies."""
     shutil.rmtree(folder, ignore_errors=True)
     with _members(archive) as members:
         root = _root(archive, members)

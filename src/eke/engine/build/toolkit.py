@@ -48,7 +48,7 @@ class Toolkit:
 
 
 def toolkits() -> list[Toolkit]:
-    """The newest first. $CUDACXX names the only one to consider."""
+    """Lists the toolkits, the newest first. If $CUDACXX is set, only that one is considered."""
     roots = [Path(r) for r in map(os.environ.get, ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")) if r]
     roots += [root for parent, pattern in _USUAL for root in sorted(Path(parent).glob(pattern))]
     paths = [*(shutil.which("nvcc", path=root / "bin") for root in roots), shutil.which("nvcc")]
@@ -65,7 +65,7 @@ def toolkits() -> list[Toolkit]:
 
 
 def cuda_options(gpus: Sequence[Gpu]) -> tuple[Prerequisite, list[str], list[str]]:
-    """What is needed, CMake's options, and notes."""
+    """Returns the toolkit that is needed, CMake's options, and notes for the user."""
     if not gpus:
         fix = "No NVIDIA card answers. Install its driver, or choose another --backend."
         return Prerequisite("CUDA toolkit", None, fix), [], []
@@ -96,7 +96,7 @@ def _number(gpu: Gpu) -> int:
 
 
 def _host_options(toolkit: Toolkit, architecture: int) -> list[str] | None:
-    """Old toolkits refuse new compilers, so older ones are tried too. None if none will do."""
+    """Tries several host compilers, as old toolkits refuse new ones. None means that all fail."""
     if os.name == "nt":  # nvcc finds Visual Studio's compiler only under CMake
         return ["-T", f"cuda={toolkit.root}"]
     named = os.environ.get("CUDAHOSTCXX")

@@ -25,7 +25,7 @@ class Prerequisite:
 
 
 def program(name: str) -> str | None:
-    """On PATH, or where pip puts programs beside eke."""
+    """Looks on PATH, and then where pip puts programs beside eke."""
     return shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts"))
 
 
@@ -64,7 +64,7 @@ def _visual_studio() -> str | None:
 
 
 def generator() -> tuple[Prerequisite, list[str]]:
-    """Visual Studio brings its own, and CMake finds that."""
+    """Chooses CMake's generator. Visual Studio brings its own, and CMake finds that."""
     if platform.system() == "Windows" and (studio := _visual_studio()):
         return Prerequisite("build tool", studio), []
     if ninja := program("ninja"):

@@ -1,1 +1,1 @@
-"""The HTTP client of a running llama-server."""
+"""Talks to a running llama-server over HTTP."""

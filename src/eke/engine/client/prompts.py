@@ -1,4 +1,4 @@
-"""The prompt inside a client's request: its tokens, and where its messages end."""
+"""Finds the tokens of the prompt in a client's request, and where its messages end."""
 
 import functools
 import json
@@ -23,7 +23,7 @@ SHAPING = (
 
 
 def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
-    """How many tokens, or characters, both begin with."""
+    """Counts the tokens, or characters, that both sequences begin with."""
     low, high = 0, min(len(a), len(b))
     while low < high:
         middle = (low + high + 1) // 2
@@ -32,7 +32,7 @@ def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
 
 
 def takes_one_slot(route: str, body: object) -> bool:
-    """Whether the request keeps to the slot that `id_slot` names."""
+    """Tells whether the request keeps to the slot that `id_slot` names."""
     if not isinstance(body, dict) or any(body.get(key) not in (None, 1) for key in ("n", "n_cmpl")):
         return False
     return route in CHAT or (route in TEXT and _is_plain(body.get("prompt")))
@@ -44,7 +44,7 @@ def _is_plain(prompt: object) -> bool:
 
 
 def can_be_cached(route: str, body: dict[str, Any]) -> bool:
-    """Of a request that takes one slot. Media, and adapters of its own, have no place in a key."""
+    """The request must take one slot. It is not cached if it has media or adapters of its own."""
     if body.get("cache_prompt") is False or body.get("lora"):
         return False
     if route in TEXT:
@@ -86,7 +86,7 @@ class Prompt:
         return Prompt(CHAT[0] if self._chat else TEXT[0], self._body | fields, self.server)
 
     def added_to(self, earlier: "Prompt | None") -> int | None:
-        """About how many bytes it adds to the earlier one, if it begins with all of that."""
+        """Estimates the bytes that it adds to the earlier prompt, if it begins with all of that."""
         if not earlier or self._parts[: len(earlier._parts)] != earlier._parts:
             return None
         if any(self._body.get(key) != earlier._body.get(key) for key in SHAPING):
@@ -94,13 +94,13 @@ class Prompt:
         return len(json.dumps(self._parts[len(earlier._parts) :]))
 
     def has_reasoning(self) -> bool:
-        """Which templates drop from earlier turns."""
+        """Tells whether an earlier reply has reasoning, which templates tend to drop."""
         replies = (m for m in self._parts if m.get("role") == "assistant") if self._chat else ()
         return any(m.get("reasoning_content") or "think>" in str(m.get("content")) for m in replies)
 
     @functools.cached_property
     def text(self) -> str | None:
-        """None if the client sent tokens."""
+        """Returns the rendered prompt, or None if the client sent tokens."""
         if self._chat:
             return self._rendered(self._parts)
         return self._parts if isinstance(self._parts, str) else None
@@ -114,7 +114,7 @@ class Prompt:
         return len(self.tokens) if "tokens" in vars(self) else None
 
     def system_end(self) -> int:
-        """The tokens that any conversation with this system prompt and these tools begins with."""
+        """Counts the tokens that all conversations with this system prompt and tools share."""
         if not self._chat:
             return 0
         roles = [message.get("role") for message in self._parts]
@@ -128,7 +128,7 @@ class Prompt:
         return self._shared_with(self._parts[: replies[-1]]) if replies and replies[-1] else 0
 
     def last_message_end(self) -> int:
-        """Always short of the whole prompt."""
+        """Counts the tokens up to the last message's end, but never the whole prompt."""
         end = self._shared_with(self._parts) if self._chat else len(self.tokens)
         return end if end < len(self.tokens) else end - _LOOSE_END
 

@@ -13,7 +13,7 @@ TIME_LIMIT = 15  # seconds
 
 
 def rpc_devices(engine: Engine, servers: str) -> tuple[server_log.ListedDevice, ...]:
-    """Each is named RPC0, RPC1 and so on, and described by its server's host:port."""
+    """Returns devices named RPC0, RPC1 and so on, each described by its server's host:port."""
     check_supported(engine, Settings(rpc=servers))
     if not all(re.fullmatch(r"\S+:\d{1,5}", server) for server in servers.split(",")):
         raise BadInput(f"--rpc is {servers!r}. Write it as host:port,host:port.")

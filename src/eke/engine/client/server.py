@@ -1,4 +1,4 @@
-"""A llama-server on loopback, and the requests that eke makes of it."""
+"""Starts a llama-server on loopback, and sends it eke's requests."""
 
 import contextlib
 import functools
@@ -42,7 +42,7 @@ class Completion:
 
 
 class Server:
-    """Ready for requests once constructed. `snapshots` is the folder for save and restore.
+    """A server is ready once constructed. `snapshots` is the folder for saved slots.
 
     With `output` it is one that serves people: it logs at the engine's usual level, which leaves
     prompts out, wants a key that only `headers` has, and is not ready before `await_ready`.
@@ -86,7 +86,7 @@ class Server:
 
     @functools.cached_property
     def rewinds(self) -> bool:
-        """Whether a slot can go back to any of its tokens."""
+        """Tells whether a slot can go back to any of its tokens."""
         return dissect(self.model).rewinds(self.settings.swa_full)
 
     def await_ready(self, limit: float = TIME_LIMIT) -> None:
@@ -103,7 +103,7 @@ class Server:
         raise self.process.failure("while loading the model")
 
     def post(self, route: str, body: dict[str, Any], limit: float = TIME_LIMIT) -> Any:
-        """The reply's JSON. A server that takes longer than `limit` seconds is killed."""
+        """Returns the reply's JSON. A server that takes longer than `limit` seconds is killed."""
         return self._ask("POST", route, json.dumps(body), limit)
 
     def get(self, route: str, limit: float = TIME_LIMIT) -> Any:
@@ -153,7 +153,7 @@ class Server:
         )
 
     def least_reuse(self, cached: int) -> int:
-        """How many of `cached` tokens a healthy server reuses for a prompt that extends them.
+        """Counts how many of `cached` tokens a healthy server reuses for a longer prompt.
 
         Until a sliding window has filled, newer builds always go back to their last checkpoint,
         five tokens from the end. That is part of what serving costs there.

@@ -1,4 +1,4 @@
-"""The token counts in llama-server's replies."""
+"""Reads and corrects the token counts in llama-server's replies."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Prefill:
-    """Work that was done for a request before the engine saw it."""
+    """Holds the work that was done for a request before the engine saw it."""
 
     reused: int  # tokens that it found in the cache
     seconds: float
@@ -29,7 +29,7 @@ def include(document: dict[str, Any], earlier: Prefill) -> None:
 
 
 def usage_counts(document: dict[str, Any]) -> dict[str, int]:
-    """For the Messages and Responses routes, which may have no timings."""
+    """Reads the counts of the Messages and Responses routes, which may have no timings."""
     usage = (document.get("message") or document.get("response") or document).get("usage") or {}
     counts = {"generated": usage["output_tokens"]} if "output_tokens" in usage else {}
     if "cache_read_input_tokens" in usage:

@@ -57,7 +57,7 @@ def admit(engine: Engine, progress: Progress = QUIET) -> Admission:
 
 
 def pairing(engine: Engine, library: Path) -> str:
-    """Changes with all that a pass depends on."""
+    """Returns a key that changes whenever the engine or the kernels do."""
     # Hashed and not loaded: a broken library must not take eke's own process down.
     kernel = hashlib.sha256(library.read_bytes()).hexdigest()
     return f"{engine.identity} {kernel} {os.environ.get('EKE_FA_ISA', '')}"
@@ -98,7 +98,7 @@ def _compare(engine: Engine, model: Model) -> Admission:
 
 
 def _logits(engine: Engine, model: Model, kernel: Attention) -> tuple[Logits, KernelReport]:
-    """Log-probabilities of the whole vocabulary after each step of one fixed prompt."""
+    """Returns the whole vocabulary's log-probabilities after each step of one fixed prompt."""
     settings = Settings(
         context=512,
         threads=2,

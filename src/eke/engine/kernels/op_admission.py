@@ -29,7 +29,7 @@ class OpAdmissions:
 
 
 def admit_kernels(engine: Engine, progress: Progress = QUIET) -> dict[str, Admission]:
-    """Every op by name, attention first."""
+    """Returns the admission of every op by name, attention first."""
     return {"attention": admit(engine, progress), **admit_ops(engine, progress)}
 
 
@@ -38,7 +38,7 @@ def usable_ops(engine: Engine, progress: Progress = QUIET) -> tuple[str, ...]:
 
 
 def admit_ops(engine: Engine, progress: Progress = QUIET) -> dict[str, Admission]:
-    """It is empty if the library does not load there. A check with no failure is remembered."""
+    """Returns no ops if the library does not load there. A check with no failure is remembered."""
     library = attention.library_path()
     if library is None:
         return {}

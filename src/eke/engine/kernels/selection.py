@@ -29,7 +29,7 @@ def using_stock_ops(reason: str, settings: Settings) -> Finding:
 
 
 def ops_obstacle(engine: Engine, settings: Settings, progress: Progress = QUIET) -> str | None:
-    """Why this engine rules out all the ops beside attention, or None."""
+    """Says why this engine rules out all the ops beside attention, if it does."""
     verdicts = list(admit_ops(engine, progress).values())
     usable = next((verdict for verdict in verdicts if verdict.usable), None)
     if not usable:
@@ -40,7 +40,7 @@ def ops_obstacle(engine: Engine, settings: Settings, progress: Progress = QUIET)
 
 
 def refused_ops(engine: Engine) -> list[Finding]:
-    """The ops that ran in admission and failed it."""
+    """Reports the ops that ran in admission and failed it."""
     return [
         Finding("op-not-admitted", "warning", f"eke's {op} op is off, since {verdict.reason}.", "")
         for op, verdict in admit_ops(engine).items()
@@ -49,7 +49,7 @@ def refused_ops(engine: Engine) -> list[Finding]:
 
 
 def kernel_obstacle(engine: Engine, settings: Settings, progress: Progress = QUIET) -> str | None:
-    """Why this engine and these settings rule the kernel out, or None. Needs no model."""
+    """Says why this engine and these settings rule the attention kernel out, if they do."""
     if settings.flash_attn == "off" or (not settings.flash_attn and "flash_attn" in settings.auto):
         return "the kernel needs -fa on"
     admission = admit(engine, progress)
@@ -59,7 +59,7 @@ def kernel_obstacle(engine: Engine, settings: Settings, progress: Progress = QUI
 def placement_obstacle(
     engine: Engine, model: Model, settings: Settings, load_log: Callable[[], str]
 ) -> str | None:
-    """Why the kernel would have no attention to run, or None.
+    """Says why the kernel would have no attention to run, if that is so.
 
     `load_log` gives the log of a stock server with these settings; it is called only when --fit
     decides.
@@ -81,7 +81,7 @@ def _all_layers_on_gpus(
 def choose_attention(
     engine: Engine, model: Model, settings: Settings, progress: Progress = QUIET
 ) -> tuple[Settings, list[Finding]]:
-    """The settings with `attention` decided: eke's kernel wherever it applies, unless refused."""
+    """Decides `attention`. It is eke's kernel wherever that applies, unless the user refused it."""
     load_log = _load_log(engine, model, settings, progress)
     return _choose_attention(engine, model, settings, load_log, progress)
 
@@ -89,7 +89,7 @@ def choose_attention(
 def choose_kernels(
     engine: Engine, model: Model, settings: Settings, progress: Progress = QUIET
 ) -> tuple[Settings, list[Finding]]:
-    """The same for attention and all the other ops."""
+    """Decides between eke's and the engine's kernels for attention and for all the other ops."""
     load_log = _load_log(engine, model, settings, progress)
     chosen, findings = _choose_attention(engine, model, settings, load_log, progress)
     stock = replace(chosen, kernels="stock", kernel_ops=None)

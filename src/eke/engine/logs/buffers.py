@@ -25,7 +25,7 @@ def _device(buffer: str) -> str:
 
 
 def allocated(log: str) -> dict[str, Buffers]:
-    """By device, over the model, any draft and any projector.
+    """Adds up the buffers of the model, any draft and any projector, for each device.
 
     An RPC device is named like RPC0[host:port], where the number counts that server's devices.
     """

@@ -53,7 +53,7 @@ def findings_of(found: Scan) -> list[Finding]:
 
 
 def _next_steps(facts: dict[str, int]) -> dict[str, str]:
-    """With figures, where the log has stated the settings."""
+    """Words the fixes, with figures where the log has stated the settings."""
     context, layers = facts.get("context", 0), facts.get("layers", 0)
     fewer = f"-ngl {layers * 4 // 5}" if layers else "a lower -ngl"
     if facts.get("layers") == 0:  # a card still takes prefill's larger products

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class OpComparison:
-    """One call of an op, beside the engine's own nodes."""
+    """Records how one call of an op compared with the engine's own nodes."""
 
     op: str
     type: str
@@ -64,7 +64,7 @@ def kernel_report(log: str) -> KernelReport:
 
 
 def time_spent(log: str) -> Counter[tuple[str, str, str]]:
-    """Under EKE_PROFILE, nanoseconds by the kind of node, its type, and whose kernel ran."""
+    """Returns the nanoseconds that EKE_PROFILE logged, by node, type and whose kernel ran."""
     spent = Counter[tuple[str, str, str]]()
     for line in re.findall(r"eke-kernels: spent (.*)", log):
         for node, kind, kernel, time in re.findall(r"(\S+)/(\w+)/(eke|stock)=(\d+)", line):

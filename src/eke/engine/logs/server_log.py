@@ -24,7 +24,7 @@ class ListedDevice:
 
 
 def cause(log: str, vague: bool = True) -> str:
-    """The line that best explains a death. With `vague`, any that speaks of an error will do."""
+    """Returns the line that best explains a crash. With `vague`, any error line will do."""
     lines = [_PREFIX.sub("", line).strip() for line in log.splitlines() if line.strip()]
     for pattern in _CAUSES if vague else _CAUSES[:1]:
         for line in lines[-200:]:
@@ -34,7 +34,7 @@ def cause(log: str, vague: bool = True) -> str:
 
 
 def cut_short(log: str) -> bool:
-    """Whether a server that gave up loading left before it had said why.
+    """Tells whether a server that gave up loading exited before it had said why.
 
     Some builds exit without waiting for the thread that writes their log.
     """
@@ -43,7 +43,7 @@ def cut_short(log: str) -> bool:
 
 
 def devices(listing: str) -> tuple[ListedDevice, ...]:
-    """The GPUs in the output of --list-devices, which also has accelerators with no memory."""
+    """Reads the GPUs from --list-devices, and leaves out accelerators that have no memory."""
     found = re.findall(r"^ +(\S+): (.*) \((\d+) MiB, (\d+) MiB free\)", listing, re.MULTILINE)
     return tuple(
         ListedDevice(name, text, int(mib) << 20, int(free) << 20)
@@ -53,7 +53,7 @@ def devices(listing: str) -> tuple[ListedDevice, ...]:
 
 
 def system_info(log: str) -> tuple[int, frozenset[str]] | None:
-    """The default thread count and what the build has switched on."""
+    """Returns the default thread count and the features that the build has switched on."""
     match = re.search(r"system_info: n_threads = (\d+)(.*)", log)
     if not match:
         return None
@@ -61,13 +61,13 @@ def system_info(log: str) -> tuple[int, frozenset[str]] | None:
 
 
 def all_layers_offloaded(log: str) -> bool:
-    """By the last load in the log; --fit makes dry runs before it. Ask only with a GPU present."""
+    """Judges by the log's last load, since --fit makes dry runs first. Ask only with a GPU."""
     counts = re.findall(r"offloaded (\d+)/(\d+) layers", log)
     return bool(counts) and counts[-1][0] == counts[-1][1]
 
 
 def flash_attention_on(log: str) -> bool:
-    """What the engine settled on."""
+    """Tells whether the engine ended up using flash attention."""
     states = re.findall(r"(?:flash_attn +=|Flash Attention (?:[\w ]+, set to)?) *(\w+)", log)
     known = [state for state in states if state in ("0", "1", "enabled", "disabled")]
     return not known or known[-1] in ("1", "enabled")

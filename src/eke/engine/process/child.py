@@ -1,4 +1,4 @@
-"""One engine process's life: its environment, its log and its end."""
+"""Starts one process of the engine, keeps its log, and stops it."""
 
 import contextlib
 import os
@@ -26,7 +26,7 @@ _REMEMBERED = 2000  # lines, from each end of a rolling log
 
 
 class Process:
-    """A running program whose whole output goes to a log file of its own, or to `output`."""
+    """Runs a program, whose whole output goes to a log file of its own or to `output`."""
 
     def __init__(
         self, argv: Sequence[str], env: Mapping[str, str], output: RotatingLog | None = None
@@ -88,7 +88,7 @@ class Process:
         return self._child.returncode
 
     def log(self) -> str:
-        """From a rolling log, only this process's first and last lines."""
+        """Returns its output. From a rotating log, that is only the first and last lines."""
         if not self._pump:
             return self.log_path.read_bytes()[self._log_start :].decode(errors="replace")
         if self.exit_code is not None:
@@ -113,7 +113,7 @@ class Process:
         return self._child.returncode is not None
 
     def failure(self, doing: str) -> EngineError:
-        """The error to raise once the process has ended unasked."""
+        """Returns the error to raise once the process has ended unasked."""
         return EngineError(
             f"llama.cpp {describe_exit(self._child.returncode)} {doing}: "
             f"{server_log.cause(self.log())}. Its log is {self.log_path}"

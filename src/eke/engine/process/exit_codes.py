@@ -1,4 +1,4 @@
-"""What a process's exit code says."""
+"""Explains a process's exit code."""
 
 import contextlib
 import signal

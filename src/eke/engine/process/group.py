@@ -15,7 +15,7 @@ if sys.platform == "win32":
     import psutil
 
     class ProcessGroup:
-        """A job object, whose processes Windows kills when its last handle closes."""
+        """Holds a child in a job object, which Windows kills when its last handle closes."""
 
         def __init__(self) -> None:
             self._api = ctypes.WinDLL("kernel32", use_last_error=True)
@@ -50,7 +50,7 @@ if sys.platform == "win32":
 else:
 
     class ProcessGroup:
-        """A shell that leads the child's process group and kills it when its input closes.
+        """Starts a shell that leads the child's process group and kills it when its input closes.
 
         Only eke holds the other end of that input, and the system closes it however eke ends.
         Linux's parent-death signal would follow a thread, miss grandchildren and leave out macOS.

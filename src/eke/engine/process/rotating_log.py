@@ -1,4 +1,4 @@
-"""A log for a process that runs for weeks: it rotates, and no restart truncates it."""
+"""Keeps the log of a process that runs for weeks. It rotates, and no restart truncates it."""
 
 import contextlib
 import logging

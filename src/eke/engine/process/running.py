@@ -1,4 +1,4 @@
-"""The programs of llama.cpp that are running now, whoever started them."""
+"""Lists the programs of llama.cpp that are running now, whoever started them."""
 
 import contextlib
 import itertools

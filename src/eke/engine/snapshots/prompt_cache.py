@@ -31,12 +31,12 @@ def cache_folder() -> Path:
 
 
 def listed(folder: Path | None = None) -> list[dict[str, Any]]:
-    """The manifests, each with the time when it was last `used`, the latest first."""
+    """Lists the manifests, each with the time when it was last `used`, the latest first."""
     return sorted(_manifests(folder or cache_folder()), key=lambda found: -found["used"])
 
 
 def sizes() -> list[int]:
-    """Of the snapshots, without reading their manifests."""
+    """Lists the snapshots' sizes, without reading their manifests."""
     found = []
     for state in cache_folder().glob("*.state"):
         with contextlib.suppress(OSError):  # it has just been removed
@@ -77,7 +77,7 @@ class Snapshot:
 
 
 class PromptCache:
-    """What one server can use of the folder that it has as its `snapshots`."""
+    """Indexes the snapshots that one server can use, in its `snapshots` folder."""
 
     def __init__(self, server: Server, folder: Path, max_bytes: int = MAX_BYTES) -> None:
         self.server, self.store = server, SnapshotStore(folder, max_bytes)
@@ -101,13 +101,13 @@ class PromptCache:
                     self.store.remove(name)
 
     def clearing(self) -> int:
-        """A number that changes whenever the cache is cleared."""
+        """Returns a number that changes whenever the cache is cleared."""
         with contextlib.suppress(OSError):
             return (self.store.folder / _CLEARED).stat().st_mtime_ns
         return 0
 
     def usable(self, prompt: "array[int]") -> Iterator[tuple[int, Snapshot]]:
-        """Each snapshot with the tokens that it would spare, the most first."""
+        """Yields each usable snapshot with the tokens that it would spare, the most first."""
         with self._lock:
             found = [(common_prefix(s.tokens, prompt), s) for s in self._known.values()]
         if not self.server.rewinds:
@@ -117,7 +117,7 @@ class PromptCache:
                 yield count, snapshot
 
     def restore(self, snapshot: Snapshot, slot: int) -> bool:
-        """One that is damaged is removed. One that the engine refuses waits for its next start."""
+        """Removes a damaged snapshot. One that the engine refuses is kept for its next start."""
         with self._lock:
             self._known.pop(snapshot.name, None)
         with contextlib.suppress(Refused):  # as when other slots fill a unified cache
@@ -133,7 +133,7 @@ class PromptCache:
         return False
 
     def save(self, slot: int, stable: int, shared: bool = False) -> Snapshot | None:
-        """Under the tokens that the file itself lists, whatever the slot was thought to hold."""
+        """Saves a slot under the tokens that the file lists, whatever it was thought to hold."""
         clearing = self.clearing()
         with self.store.written(self.server, slot, NO_LIMIT) as found:
             try:
@@ -157,7 +157,7 @@ class PromptCache:
         return new
 
     def _superseded(self, new: Snapshot) -> list[Snapshot]:
-        """Without rewinding, the one before stays too: the last message may yet be edited."""
+        """Lists the snapshots to drop. Without rewinding, the one before is kept for edits."""
         known = list(self._known.values())
         earlier = [s for s in known if common_prefix(s.tokens, new.tokens) >= s.stable]
         if not self.server.rewinds:

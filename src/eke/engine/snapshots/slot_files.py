@@ -33,7 +33,7 @@ def remove_orphans(folder: Path) -> None:
 
 @contextlib.contextmanager
 def snapshot_folder() -> Iterator[Path]:
-    """A private folder for one run. Those of killed runs, gigabytes each, are cleared first."""
+    """Yields a private folder for one run, after removing those that killed runs left."""
     remove_orphans(root := data_dir("cache", "snapshots"))
     with tempfile.TemporaryDirectory(
         prefix=f"{os.getpid()}-", dir=root, ignore_cleanup_errors=True
@@ -43,7 +43,7 @@ def snapshot_folder() -> Iterator[Path]:
 
 @contextlib.contextmanager
 def lasting_folder(key: str) -> Iterator[Path | None]:
-    """A folder that stays if the run is cut short, until one with another key begins.
+    """Yields a folder that stays if the run is cut short, until a run with another key begins.
 
     It is None while another run holds that key.
     """
@@ -87,7 +87,7 @@ def _overwrite(server: Server, slot: int, action: str, body: Any, token: int, li
 
 
 def saved_tokens(state: Path) -> "array[int]":
-    """Those at the head of a saved slot. Raises ValueError if there is no such list."""
+    """Reads the tokens at the head of a saved slot, or raises ValueError if it has none."""
     words = array("i")
     with state.open("rb") as file, contextlib.suppress(EOFError):
         words.fromfile(file, 3)  # the magic number, the version and a count

@@ -33,7 +33,7 @@ _SPARE_DISK = 1 << 30
 
 
 def layout(server: Server) -> str | None:
-    """All that decides what a saved state's bytes mean. None if a file would leave some out."""
+    """Hashes all that decides what a saved state means, or returns None if it cannot be saved."""
     settings, draft = server.settings, None
     if loses_draft_cache(server.engine, settings):
         return None
@@ -58,7 +58,7 @@ def layout(server: Server) -> str | None:
 
 
 def _stamp(word: str) -> str:
-    """A word that names a file, such as an adapter, stands for what that file holds now."""
+    """Adds the size and time of any file that the argument names, such as an adapter."""
     for name in (word, word.rpartition(":")[0]):  # as in FILE:SCALE
         with contextlib.suppress(OSError, ValueError):
             if Path(name).is_file():
@@ -67,7 +67,7 @@ def _stamp(word: str) -> str:
 
 
 class SnapshotStore:
-    """`folder` must be the `snapshots` of each server. Past `max_bytes` the least used files go."""
+    """`folder` must be each server's `snapshots`. Past `max_bytes`, the least used files go."""
 
     def __init__(self, folder: Path, max_bytes: int = MAX_BYTES) -> None:
         self.folder, self.max_bytes = folder, max_bytes
@@ -84,7 +84,7 @@ class SnapshotStore:
 
     @contextlib.contextmanager
     def written(self, server: Server, slot: int, limit: float) -> Iterator[tuple[Path, int] | None]:
-        """A whole file of the slot and its count of tokens, for the length of the block."""
+        """Saves the slot, and yields the file and its count of tokens until the block ends."""
         partial, found = self.folder / f"{os.getpid()}-{uuid.uuid4().hex}.partial", None
         try:
             with contextlib.suppress(Refused, OSError):
@@ -97,7 +97,7 @@ class SnapshotStore:
                 partial.unlink()
 
     def keep(self, partial: Path, name: str, **more: object) -> bool:
-        """`more` goes into its manifest."""
+        """Moves a saved file into the store. `more` goes into its manifest."""
         with contextlib.suppress(OSError, BadInput):
             if self._make_room(partial.stat().st_size):
                 manifest = _manifest(name, partial) | more
@@ -110,7 +110,7 @@ class SnapshotStore:
         return False
 
     def sound(self, name: str) -> bool:
-        """Whether the file is as its manifest says. That counts as a use."""
+        """Tells whether the file matches its manifest. That counts as a use."""
         state = self.folder / f"{name}.state"
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stated = json.loads(state.with_suffix(".json").read_bytes())
@@ -145,7 +145,7 @@ class SnapshotStore:
         return sound
 
     def _make_room(self, size: int) -> bool:
-        """For a file that is on the disk already."""
+        """Evicts snapshots to make room for a file that is already on the disk."""
         if size > self.max_bytes:
             return False
         kept = sorted(self.folder.glob("*.state"), key=lambda path: path.stat().st_mtime_ns)

@@ -1,1 +1,1 @@
-"""The GPUs and the RAM that a plan may fill."""
+"""Describes the GPUs and the RAM that a plan may fill."""

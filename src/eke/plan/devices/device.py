@@ -1,4 +1,4 @@
-"""One device with its memory, and the set of devices that a plan is made for."""
+"""Describes one device's memory, and the set of devices that a plan is made for."""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,4 @@
-"""The devices that a plan may fill: this machine's, described ones, and RPC servers."""
+"""Finds the devices that a plan may fill: this machine's, described ones, and RPC servers."""
 
 import re
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ def survey(
     ram_bandwidth: float = RAM_BANDWIDTH,
     machine: Machine | None = None,
 ) -> Rig:
-    """This machine, with `cards` in place of its GPUs and `ram_bytes` of its RAM where given.
+    """Describes this machine, with `cards` for its GPUs and `ram_bytes` for its RAM where given.
 
     `margins` has one entry for all GPUs or one for each; without GPUs it is the RAM's.
     """
@@ -99,7 +99,7 @@ def _ram(size: int | None, bandwidth: float) -> Device:
 
 
 def _from_card(card: Card) -> Device:
-    """An idle card. The driver's share follows what llama.cpp's logs show as free on Linux."""
+    """Describes an idle card. The driver's share follows llama.cpp's logs from Linux."""
     total, since_volta = card.memory_bytes, (card.compute or (9, 0)) >= (7, 0)
     driver = 300 * MIB + total // 80 if card.vendor == "nvidia" and since_volta else 200 * MIB
     return Device(
@@ -165,7 +165,7 @@ def _listed(found: server_log.ListedDevice, compute: tuple[int, int] | None) -> 
 
 
 def _preferred(gpus: list[Device]) -> list[Device]:
-    """Each card once, by its maker's backend; an integrated one only if there is no other."""
+    """Keeps each card once, on its maker's backend, and an integrated one only if it is alone."""
 
     def doubled(gpu: Device) -> bool:
         natives = (other for other in gpus if other.backend != "vulkan")

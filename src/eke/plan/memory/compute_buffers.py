@@ -1,4 +1,4 @@
-"""Compute buffers, which llama.cpp reserves at load, and scratch, which backends take later.
+"""Sizes the compute buffers that llama.cpp reserves at load, and the scratch taken later.
 
 A compute buffer holds the tensors that are alive at the worst moment of one ubatch: inside the
 widest layer, or when the logits are made. The multiples below count those tensors.
@@ -18,7 +18,7 @@ _UNKNOWN_FACTOR = 1.25
 
 
 class LayerPeak(NamedTuple):
-    """What one layer needs at its peak, in bytes."""
+    """Holds what one layer needs at its peak, in bytes."""
 
     activations: int = 0
     attention: int = 0  # the same inside attention, with its scores
@@ -73,7 +73,7 @@ class Graph:
         return FLOAT * rows * (self.anatomy.vocabulary + self.anatomy.width)
 
     def _masks(self, work: LayerPeak) -> tuple[int, int]:
-        """As built, and as cast: older builds make them in f32, and flash attention takes f16."""
+        """Sizes the masks as built and as cast. Older builds make f32, and attention takes f16."""
         values = work.full_mask + work.window_mask
         if self._flash and self.capabilities.lean:
             return HALF * values, 0
@@ -84,7 +84,7 @@ class Graph:
         return 0 if self._flash else 8 * self.cache.ubatch * self.cache.widest_value
 
     def _hidden(self, lean: int) -> int:
-        """One hidden state for the ubatch, or on a lean build this many."""
+        """Sizes one hidden state for the ubatch, or `lean` of them on a lean build."""
         return (
             FLOAT * self.cache.ubatch * self.anatomy.width * (lean if self.capabilities.lean else 1)
         )
@@ -93,13 +93,13 @@ class Graph:
         return FLOAT * self.cache.ubatch * self.anatomy.layer_inputs
 
     def inputs(self, everything: LayerPeak, copies: int) -> int:
-        """What the CPU holds even with no layer of its own."""
+        """Returns the bytes that the CPU holds even with no layer of its own."""
         copied = self._masks(everything)[0] + self._indices() + self._hidden(3)
         per_layer = self._layer_inputs() * (2 if self.capabilities.lean and copies == 1 else 1)
         return copies * copied + self._hidden(1) + per_layer
 
     def resent(self, layers: int) -> int:
-        """Per-layer embeddings, for a device that does not make them."""
+        """Sizes the per-layer embeddings that are sent to a device which does not make them."""
         return self._layer_inputs() * layers if self.capabilities.skips_shared_layers else 0
 
     def buffer(self, work: LayerPeak, logits: int, staged: int = 0) -> int:

@@ -1,4 +1,4 @@
-"""The memory of one llama.cpp context, for any run of its layers.
+"""Sizes one llama.cpp context, for any run of its layers.
 
 A server has one context for the model, and one more for a draft model or MTP.
 """
@@ -52,7 +52,7 @@ class Context:
         return Need(kv=sum(self.kv[span]), recurrent=sum(self.state[span]))
 
     def _received(self, layers: range, pipelined: bool) -> tuple[int, int]:
-        """What these layers need from earlier ones elsewhere: shared caches, and embeddings."""
+        """Sizes the shared caches and embeddings that these layers get from another device."""
         here = self.anatomy.layers[layers.start : layers.stop] if layers.start else ()
         owned = {x.window for x in here if x.owns_cache}
         sharing = [x for x in here if x.kv_heads and x.window not in owned]
@@ -122,7 +122,7 @@ class Context:
         )
 
     def copyable(self, offload: Offload) -> int:
-        """The bytes in RAM of which eke's kernels can keep a copy."""
+        """Counts the bytes in RAM of which eke's kernels can keep a copy."""
         blocks = (*self.weights.pinned, *self.weights.movable[: self.output + 1 - offload.layers])
         return sum(block.copyable for block in blocks)
 

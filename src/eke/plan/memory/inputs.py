@@ -1,4 +1,4 @@
-"""Everything that a plan is made for, read once."""
+"""Reads, once, everything that a plan depends on."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +32,7 @@ class PlanInputs:
 
     @property
     def all_layers(self) -> int:
-        """The least -ngl that leaves nothing to the CPU: the output counts as a layer."""
+        """Returns the least -ngl that leaves nothing to the CPU. The output counts as a layer."""
         return self.layers + 1
 
     @property

@@ -1,4 +1,4 @@
-"""The KV cache and the recurrent state, to the byte."""
+"""Sizes the KV cache and the recurrent state, to the byte."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ def _padded(cells: int) -> int:
 
 @dataclass(frozen=True)
 class KvCache:
-    """The caches of one model, for settings that have a context."""
+    """Sizes the caches of one model, for settings that have a context."""
 
     anatomy: Anatomy
     settings: Settings
@@ -38,7 +38,7 @@ class KvCache:
         return min(s.ubatch or DEFAULT_UBATCH, s.batch or DEFAULT_BATCH, s.context or 1)
 
     def cells(self, layer: Layer) -> int:
-        """In one stream."""
+        """Counts the layer's cells in one stream."""
         s = self.settings
         if not layer.window or s.swa_full:
             return self.stream_cells * (s.streams if self.multiplied else 1)
@@ -46,7 +46,7 @@ class KvCache:
         return _padded(min(self.stream_cells, layer.window * sharing + self.ubatch))
 
     def cell_bytes(self, layer: Layer, kind: str | None = None) -> int:
-        """As the settings store it, or else all in the type `kind`."""
+        """Sizes one cell in the settings' cache types, or in the type `kind` if that is given."""
         if not layer.kv_heads:
             return 0
         s = self.settings
@@ -59,7 +59,7 @@ class KvCache:
         )
 
     def read_bytes(self, layer: Layer, kind: str | None = None) -> int:
-        """Of the cache that the layer reads, which may be another's."""
+        """Sizes the cache that the layer reads, which may belong to another layer."""
         return self.cell_bytes(layer, kind) * self.cells(layer) * self.settings.streams
 
     def kv_bytes(self, layer: Layer) -> int:
@@ -70,7 +70,7 @@ class KvCache:
         return 4 * layer.state * self.settings.slots * (1 + rollback)
 
     def sequence_bytes(self, layer: Layer) -> int:
-        """What one token reads at the end of a full sequence."""
+        """Counts the bytes that one token reads at the end of a full sequence."""
         cells = min(self.stream_cells, layer.window or self.stream_cells)
         return self.cell_bytes(layer) * cells + 4 * layer.state
 

@@ -1,4 +1,4 @@
-"""The memory of a vision or audio projector (--mmproj)."""
+"""Sizes a vision or audio projector (--mmproj)."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,7 @@ class Projector:
     heads: int
 
     def compute(self, flash: bool) -> int:
-        """For its largest image."""
+        """Sizes the compute buffer for its largest image."""
         scores = 0 if flash else self.patches * self.heads
         return FLOAT * self.patches * (self.per_patch + scores)
 

@@ -1,4 +1,4 @@
-"""The memory of a whole server, device by device, for any placement of its layers."""
+"""Adds up a whole server's memory, device by device, for any placement of its layers."""
 
 import bisect
 import itertools
@@ -24,7 +24,7 @@ _CUDA_HOST = 400 * MIB  # the libraries of a GPU backend, in RAM
 
 
 class MemoryModel:
-    """For settings whose context and flash attention are decided. It ignores their placement."""
+    """Sizes any placement, for settings whose context and flash attention are decided."""
 
     def __init__(self, inputs: PlanInputs, settings: Settings) -> None:
         self.inputs, self.settings = inputs, settings
@@ -127,18 +127,18 @@ class MemoryModel:
         )
 
     def copyable(self, offload: Offload) -> int:
-        """The bytes that eke's kernels would copy if they had the room."""
+        """Counts the bytes that eke's kernels would copy if they had the room."""
         if self.settings.kernels != "eke":
             return 0
         draft = self.draft.copyable(self._draft_offload(offload)) if self.draft else 0
         return self.main.copyable(offload) + draft
 
     def checkpoint_bytes(self) -> int:
-        """Of one checkpoint in every slot."""
+        """Sizes one checkpoint in every slot."""
         return self.main.checkpoint() * self.settings.slots
 
     def conversation_bytes(self) -> int:
-        """What the prompt cache takes for one full slot."""
+        """Sizes what the prompt cache takes for one full slot."""
         main = self.main
         return sum(main.kv) // self.settings.streams + main.checkpoint()
 
@@ -149,7 +149,7 @@ class MemoryModel:
         return limit_mib * MIB
 
     def usages(self, offload: Offload, counts: Sequence[int]) -> tuple[Usage, ...]:
-        """With `counts` layers on each GPU. RAM comes last."""
+        """Returns each device's usage with `counts` layers on each GPU. RAM comes last."""
         ends = list(itertools.accumulate(counts, initial=self._in_ram(offload).stop))
         gpus = [
             self.gpu(i, range(*pair), offload) for i, pair in enumerate(itertools.pairwise(ends))
@@ -158,7 +158,7 @@ class MemoryModel:
 
 
 def estimate(inputs: PlanInputs, settings: Settings) -> tuple[Usage, ...]:
-    """Each GPU and then RAM, for settings that leave nothing open but llama.cpp's own split."""
+    """Returns each GPU's usage and then the RAM's. Only the split may be left to llama.cpp."""
     offload = offload_of(inputs, settings)
     return MemoryModel(inputs, settings).usages(
         offload, layer_counts(inputs, settings, offload.layers)
@@ -177,7 +177,7 @@ def offload_of(inputs: PlanInputs, settings: Settings) -> Offload:
 
 
 def layer_counts(inputs: PlanInputs, settings: Settings, layers: int) -> list[int]:
-    """How llama.cpp deals `layers` out to the GPUs."""
+    """Counts the layers that llama.cpp gives to each GPU."""
     gpus = inputs.rig.gpus
     shares = parse_split(settings.tensor_split, len(gpus))
     if settings.split_mode == "none":

@@ -1,4 +1,4 @@
-"""What goes to the GPUs, and what one device then holds."""
+"""Describes what is offloaded to the GPUs, and what one device then holds."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +13,7 @@ class Offload(NamedTuple):
 
 
 class Need(NamedTuple):
-    """In bytes."""
+    """Holds the bytes that a server needs on one device."""
 
     weights: int = 0  # with any cache of experts
     kv: int = 0
@@ -45,12 +45,12 @@ class Usage:
 
     @property
     def free(self) -> int:
-        """With the context full, but before checkpoints and the prompt cache grow."""
+        """Counts the free bytes at a full context, before checkpoints and the prompt cache grow."""
         return self.device.total - self.device.driver - self.device.others - self.used
 
     @property
     def room(self) -> int:
-        """What is left over the margin. Below zero, it does not fit."""
+        """Counts the bytes left over the margin, which are negative if it does not fit."""
         return self.free - self.checkpoints - self.prompt_cache - self.device.margin
 
     @property

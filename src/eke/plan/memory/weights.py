@@ -1,4 +1,4 @@
-"""A model's tensors, grouped as llama.cpp places them."""
+"""Groups a model's tensors as llama.cpp places them."""
 
 import math
 import re

@@ -42,7 +42,7 @@ class Component:
 
 
 def read_components(paths: Sequence[Path]) -> list[Component]:
-    """A folder stands for the files in it, and a shard for all of its kind."""
+    """Reads each file. A folder stands for the files in it, and a shard for all of its set."""
     groups: dict[Path, list[Path]] = {}
     for path in dict.fromkeys(file for given in paths for file in _files(given.expanduser())):
         groups[path.with_name(_SHARD.sub("", path.name))] = _shards(path)

@@ -1,4 +1,4 @@
-"""Which of a pipeline's weights are where, stage by stage. Only one stage runs at a time."""
+"""Places a pipeline's weights stage by stage. Only one stage runs at a time."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -56,7 +56,7 @@ class PipelinePlan:
 
 
 def plan_pipeline(components: Sequence[Component], rig: Rig) -> PipelinePlan:
-    """On the card with the most room, since ComfyUI uses one."""
+    """Plans for the card with the most room, since ComfyUI uses only one."""
     card = max(rig.gpus, key=_room, default=None)
     room, ram, total = _room(card) if card else 0, _room(rig.ram), sum(c.size for c in components)
     room = 0 if card and card.shares_ram else room

@@ -1,4 +1,4 @@
-"""What llama.cpp refuses, and what it accepts but quietly runs on the CPU."""
+"""Finds the settings that llama.cpp refuses, or accepts but quietly runs on the CPU."""
 
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ _CUDA_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
 
 
 def refusal(inputs: PlanInputs, s: Settings) -> str | None:
-    """Why llama.cpp would not start with these settings, and the fix."""
+    """Says why llama.cpp would not start with these settings, and how to fix that."""
     anatomy, kinds = inputs.anatomy, (s.cache_k or "f16", s.cache_v or "f16")
     for kind in (*kinds, *inputs.draft_cache):
         if kind not in CACHE_TYPES:
@@ -53,7 +53,7 @@ def _misplaced(inputs: PlanInputs, s: Settings) -> str | None:
 
 
 def cpu_fallback(inputs: PlanInputs, s: Settings) -> str | None:
-    """Why a GPU would hand these settings' flash attention to the CPU."""
+    """Says why a GPU would hand these settings' flash attention to the CPU, if it would."""
     backends = {gpu.backend for gpu in inputs.rig.gpus}
     if s.flash_attn == "off" or s.gpu_layers == 0 or not backends:
         return None

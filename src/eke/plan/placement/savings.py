@@ -1,4 +1,4 @@
-"""What each change of settings would save, and which changes make a plan fit."""
+"""Works out what each change of settings would save, and which changes make a plan fit."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -33,7 +33,7 @@ def _used(usages: Sequence[Usage], gpus_only: bool) -> int:
 
 
 def savings(inputs: PlanInputs, placed: Settings) -> dict[str, int | None]:
-    """Of flash attention, and of each cache type over f16. None where there is no choice.
+    """Sizes what flash attention and each cache type save, or gives None if there is no choice.
 
     With every layer on GPUs this is their memory, and otherwise that of all devices.
     """
@@ -54,7 +54,7 @@ def savings(inputs: PlanInputs, placed: Settings) -> dict[str, int | None]:
 
 
 def ways_out(inputs: PlanInputs, given: Settings, placed: Settings) -> list[WayOut]:
-    """Least harmful first. `given` has the user's flags, the context and flash attention."""
+    """Lists ways to fit, least harmful first. `given` has the context and flash attention set."""
     before = estimate(inputs, placed)
     gpus_only = not all(usage.fits for usage in before[:-1])
     ways = list(_other_programs(inputs, given, before))
@@ -120,7 +120,7 @@ def _changes(inputs: PlanInputs, given: Settings, placed: Settings) -> Iterator[
 
 
 def _moves(inputs: PlanInputs, given: Settings) -> Iterator[Option]:
-    """The user's own placement, as eke would choose it."""
+    """Yields the user's placement flags as eke would have chosen them."""
     if not inputs.rig.gpus:
         return
     if given.moe_cache_mib:

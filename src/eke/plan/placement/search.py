@@ -18,7 +18,7 @@ SHORT, USUAL, LONG = 4096, 8192, 32768
 
 
 def _largest(low: int, high: int, works: Callable[[int], bool]) -> int | None:
-    """The largest number that works, given that all below it do."""
+    """Finds the largest number that works, given that all below it do."""
     if works(high):
         return high
     count = bisect.bisect_left(range(low, high), True, key=lambda number: not works(number))
@@ -56,7 +56,7 @@ class _Search:
         return all(usage.fits for usage in self.memory.usages(offload, counts)[:-1])
 
     def offload(self) -> Offload:
-        """Everything, if need be without pipelining.
+        """Offloads every layer, without pipelining if that is needed to fit.
 
         Else as many layers as fit without their experts, then as many experts back as fit.
         """
@@ -78,7 +78,7 @@ class _Search:
         return Offload(layers, cpu_moe if cpu_moe > inputs.all_layers - layers else 0)
 
     def split(self, offload: Offload) -> list[int]:
-        """Over the fewest and fastest GPUs that hold everything, leaving each a like share free."""
+        """Splits over the fewest and fastest GPUs that hold everything, with equal shares free."""
         everyone = list(range(len(self.gpus)))
         local = [i for i in everyone if self.gpus[i].backend != "rpc"]
         local.sort(key=lambda i: -(self.gpus[i].bandwidth or 0))
@@ -98,7 +98,7 @@ class _Search:
         return counts
 
     def expert_cache_mib(self, offload: Offload) -> int | None:
-        """All the room on a lone GPU, if it holds one token's experts and RAM holds them all."""
+        """Gives a lone GPU's room to the cache, if one token's experts fit and RAM holds all."""
         inputs, s = self.inputs, self.settings
         allowed = (
             inputs.rig.capabilities.expert_cache and s.moe_cache_mib is None and s.n_cpu_moe is None
@@ -136,7 +136,7 @@ def place(inputs: PlanInputs, settings: Settings) -> Settings:
 
 
 def can_fit(inputs: PlanInputs, settings: Settings) -> bool:
-    """The same answer as placing and then asking, without the work of a balanced split."""
+    """Tells whether `place` would find a fit, without the work of a balanced split."""
     search = _Search(inputs, settings)
     offload = search.offload() if inputs.rig.gpus else Offload(0)
     counts = layer_counts(inputs, settings, offload.layers)
@@ -151,7 +151,7 @@ def context_ceiling(inputs: PlanInputs, settings: Settings) -> int:
 
 
 def largest_context(inputs: PlanInputs, settings: Settings, ceiling: int | None = None) -> int:
-    """0 if none fits. What the settings leave open is placed anew for each context."""
+    """Returns 0 if no context fits. What the settings leave open is placed anew for each one."""
     ceiling, step = ceiling or context_ceiling(inputs, settings), STEP * settings.streams
 
     def works(steps: int) -> bool:
@@ -161,7 +161,7 @@ def largest_context(inputs: PlanInputs, settings: Settings, ceiling: int | None 
 
 
 def all_on_gpus(inputs: PlanInputs, settings: Settings) -> Settings:
-    """The settings with every layer on the GPUs, unless the user chose otherwise."""
+    """Returns the settings with every layer on the GPUs, unless the user chose otherwise."""
     is_open = inputs.rig.gpus and settings.gpu_layers is None
     return replace(settings, gpu_layers=inputs.all_layers) if is_open else settings
 

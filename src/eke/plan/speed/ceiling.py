@@ -1,4 +1,4 @@
-"""The decode speed that memory bandwidth allows. Real speeds are lower."""
+"""Computes the decode speed that memory bandwidth allows. Real speeds are lower."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from eke.settings import Settings
 
 @dataclass(frozen=True)
 class Ceiling:
-    """In tokens a second, for one sequence and without speculation."""
+    """Holds speeds in tokens a second, for one sequence and without speculation."""
 
     empty: float
     full: float  # at the end of the context
@@ -21,7 +21,7 @@ class Ceiling:
 
 
 def decode_ceiling(inputs: PlanInputs, placed: Settings, usages: Sequence[Usage]) -> Ceiling | None:
-    """None without weights, or where a device's bandwidth is not known."""
+    """Returns None for a model without weights, or if a device's bandwidth is not known."""
     anatomy, cache = inputs.anatomy, KvCache.of(inputs.anatomy, placed)
     routed = anatomy.experts_used / anatomy.experts if anatomy.experts else 1
     # An expert cache is taken to hit every time.
