@@ -1,5 +1,7 @@
 import pytest
 
+from eke.settings import Settings
+
 pytestmark = pytest.mark.small_vocabulary
 
 
@@ -10,7 +12,9 @@ def turn(engine, twin):
 
 @pytest.mark.parametrize(("kernels", "depth"), [("eke", 100), ("stock", 0)])
 def test_each_phase_is_shared_out_among_the_ops_that_ran(eke, turn, kernels, depth):
-    ops = eke.json("profile", *turn, "--kernels", kernels, "--depth", depth)["ops"]
+    found = eke.json("profile", *turn, "--kernels", kernels, "--depth", depth)
+    assert found["settings"].keys() == Settings().stored().keys()
+    ops = found["ops"]
     for phase in ("prefill", "decode"):
         own = {(op["op"], op["type"]): op for op in ops if op["phase"] == phase}
         assert sum(op["share"] for op in ops if op["phase"] == phase) == pytest.approx(1)

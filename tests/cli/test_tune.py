@@ -18,9 +18,10 @@ from eke.store import History
 
 pytestmark = pytest.mark.small_vocabulary
 
-TURN = ["--depth", 256, "-p", 128, "-n", 8]
+TURN = ["--depth", 128, "-p", 128, "-n", 8]
 QUICK = ["--quick", "--budget", 40]
-NARROW = ["--kernels", "stock", "-fa", "on", "-t", 2, "-ub", 128, "-b", 128]
+FIXED = ["-t", 2, "-ub", 128, "-b", 128]
+NARROW = ["--kernels", "stock", "-fa", "on", *FIXED]
 
 
 @pytest.mark.slow
@@ -52,7 +53,7 @@ def test_tunes_the_sample_and_stores_everything(eke, engine, sample, machine):
 
 
 def test_the_printed_command_serves_on_the_kernel(eke, engine, twin):
-    options = ["--engine", engine.path, "--kernels", "eke", "-t", 2, "-ub", 64, "-ctk", "f16"]
+    options = ["--engine", engine.path, "--kernels", "eke", *FIXED, "-ctk", "f16"]
     done = eke("tune", twin("tiny-hybrid").path, *options, *TURN, *QUICK)
     assert "winner against baseline" in done.stdout
     port, lines = free_port(), done.stdout.splitlines()
@@ -79,7 +80,7 @@ def test_the_printed_command_serves_on_the_kernel(eke, engine, twin):
 @pytest.mark.native
 def test_stock_without_repacking_is_a_rival(eke, build, tmp_path):
     write_probe(model := tmp_path / "probe.gguf", "qwen35moe")
-    fixed = ["--kernels", "stock", "-fa", "on", "-t", 2, "-ub", 128, "-b", 128, "-ctk", "f16"]
+    fixed = [*NARROW, "-ctk", "f16"]
     found = eke.json("tune", model, "--engine", build("new").path, *fixed, *TURN, "--budget", 30)
     with History() as history:
         said = {
@@ -98,6 +99,8 @@ def test_a_candidate_that_crashes_is_a_result(eke, wrapped, tiny):
     assert "died of SIGABRT while loading the model: GGML_ASSERT" in tried["q8_0 cache"]["detail"]
     with History() as history:
         assert [t.status for t in history.trials(found["run"])].count("failed") == len(tried)
+    first = eke.json("history", found["run"])["trials"][0]
+    assert first["settings"] == found["baseline"]["settings"]
 
 
 def test_out_of_memory_steps_the_baseline_down(eke, wrapped, tiny):
@@ -118,7 +121,7 @@ def test_an_engine_without_the_kernel_is_tuned_on_stock(eke, build, tiny):
 
 
 def test_ctrl_c_prints_the_best_so_far_and_the_same_command_resumes(eke, packaged, tiny, machine):
-    words = ["tune", tiny.path, "--engine", packaged.path, *TURN, "--json"]
+    words = ["tune", tiny.path, "--engine", packaged.path, *FIXED, "-ctk", "f16", *TURN, "--json"]
     argv = [*eke.argv, *map(str, words)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # if ours is ignored
@@ -132,7 +135,7 @@ def test_ctrl_c_prints_the_best_so_far_and_the_same_command_resumes(eke, package
     with History() as history:
         assert history.profile(tiny, machine) is None
 
-    second = eke(*words, "--budget", 8)
+    second = eke(*words, "--quick", "--budget", 8)
     assert f"Resuming run 1, with {stopped['trials']} trials" in second.stderr
     with History() as history:
         assert history.profile(tiny, machine).run == 2

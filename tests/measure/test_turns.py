@@ -20,16 +20,19 @@ BASE = Settings(context=1024, attention="stock")
 def timer(tmp_path):
     with contextlib.ExitStack() as stack:
 
-        def make(engine, model, depth=600):
+        def make(engine, model, depth=300):
             made = TurnTimer(engine, model, Workload(depth, 64, 16), tmp_path, math.inf)
             return stack.enter_context(contextlib.closing(made))
 
         yield make
 
 
-@pytest.mark.parametrize("preset", ["tiny-dense", "tiny-swa", "tiny-hybrid"])
-def test_the_depth_is_prefilled_once_for_each_layout(engine, twin, preset, timer):
-    turns = timer(engine, twin(preset))
+@pytest.mark.parametrize(
+    ("preset", "depth"), [("tiny-dense", 100), ("tiny-swa", 300), ("tiny-hybrid", 600)]
+)
+def test_the_depth_is_prefilled_once_for_each_layout(engine, twin, preset, depth, timer):
+    """300 tokens overflow the window, and 600 are prefilled in two steps."""
+    turns = timer(engine, twin(preset), depth)
     changes = [
         {},
         {},
@@ -44,9 +47,14 @@ def test_the_depth_is_prefilled_once_for_each_layout(engine, twin, preset, timer
     assert [bool(trial.fill) for trial in trials] == [True, False, False, False, True, True, False]
 
 
-def test_a_snapshot_that_a_smaller_window_cache_refuses_is_made_again(engine, twin, timer):
-    turns = timer(engine, twin("tiny-swa"))
-    assert [turns.trial(replace(BASE, ubatch=n)).status for n in (512, 32, 512)] == ["ok"] * 3
+def test_a_snapshot_that_a_smaller_window_cache_refuses_is_made_again(
+    engine, packaged, twin, timer
+):
+    turns = timer(engine, twin("tiny-swa"), depth=600)
+    trials = [turns.trial(replace(BASE, ubatch=n)) for n in (512, 32, 512)]
+    assert [trial.status for trial in trials] == ["ok"] * 3
+    if engine is packaged:  # which snapshots fit depends on the build
+        assert [bool(trial.fill) for trial in trials] == [True, True, False]
 
 
 def test_a_depth_inside_the_window(engine, twin, timer):

@@ -13,6 +13,9 @@ from eke.model import read_model
 from eke.settings import Settings
 from eke.store import History
 from eke.store.staleness import changes_since
+from tests.engine import architectures
+
+pytestmark = pytest.mark.small_vocabulary
 
 WORKLOAD = Workload(100, 20, 10)
 WINNER = Settings(context=512, attention="eke", extra=("--alias", "'); DROP TABLE runs; --"))
@@ -64,7 +67,8 @@ def test_a_profile_goes_stale_with_its_model_engine_driver_or_hardware(
     assert changes_since(stamp, then) == ("model",)
 
 
-def test_a_history_of_schema_1_opens_whole(tmp_path, tiny, machine):
+def test_a_history_of_schema_1_opens_whole(tmp_path, machine):
+    tiny = architectures.write(tmp_path / "model.gguf", "qwen3", 64)
     with contextlib.closing(sqlite3.connect(tmp_path / "old.db")) as db:
         db.executescript(Path(__file__).with_name("schema-1.sql").read_text())
         db.execute(

@@ -16,8 +16,9 @@ from tests.plan.real import rpc_servers
 pytestmark = pytest.mark.small_vocabulary
 
 TURN = Workload(128, 32, 4)
+QUICK = {"quick": True, "budget": 30}
 NARROW = Settings(
-    attention="stock", flash_attn="on", threads=2, ubatch=128, cache_k="f16", context=512
+    kernels="stock", flash_attn="on", threads=2, ubatch=128, cache_k="f16", context=512
 )
 
 
@@ -33,7 +34,7 @@ def test_faster_weights_cannot_win_past_the_limit_on_drift(wrapped, shape, machi
     first, other = shape("small-qwen-mtp", "q8_0"), shape("small-qwen-mtp", "q4_0")
     engine = open_engine(wrapped('case "$*" in *q8_0.gguf*) set -- "$@" -ub 1;; esac'))
     choices = Choices(models=[other], max_drift=0)
-    found = tune(engine, first, NARROW, Workload(128, 64, 1), budget=20, choices=choices)
+    found = tune(engine, first, NARROW, Workload(128, 64, 1), **QUICK, choices=choices)
     step = next(s for s in found.document()["rejected"] if other.path.name in s["change"])
     assert (step["verdict"], step["drift"]["divergence"] > 0) == ("drifts too far", True)
     assert found.best.setup.model == first
@@ -44,7 +45,7 @@ def test_faster_weights_cannot_win_past_the_limit_on_drift(wrapped, shape, machi
 def test_the_winning_engine_is_the_profiles(build, tiny, machine, wrapped):
     broken = open_engine(wrapped('case "$*" in *" -c 512"*) exit 3;; esac'))
     rivals = Choices(engines=[broken, build("old")])
-    found = tune(build("packaged"), tiny, NARROW, TURN, budget=12, choices=rivals)
+    found = tune(build("packaged"), tiny, NARROW, TURN, **QUICK, choices=rivals)
     verdicts = {step.change.label: step.verdict for step in found.outcome.steps}
     assert verdicts[f"engine {broken.path}"] == "failed"
     assert any(str(build("old").server) in line for line in worked(found))

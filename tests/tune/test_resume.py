@@ -37,7 +37,7 @@ def problem(asked, machine):
     )
 
 
-@pytest.mark.parametrize("stored", map(json.loads, RELEASED), ids=["43fd373", "d27c239"])
+@pytest.mark.parametrize("stored", [*map(json.loads, RELEASED)], ids=["43fd373", "d27c239"])
 def test_only_the_same_arguments_resume_a_run_of_an_earlier_release(stored, machine):
     file = SimpleNamespace(identity="", path="", gpus=())
     with History() as history:

@@ -87,10 +87,10 @@ def test_finds_the_best_and_shows_it_one_change_at_a_time():
 
 
 def test_the_same_search_turns_flash_attention_on_for_one_card_and_off_for_another():
-    gtx_970 = Simulated({("flash_attn", "on"): 1 / 1.75, Q8: 1.3}, noise=0.02)
+    gtx_970 = Simulated({("flash_attn", "on"): 1 / 1.75, Q8: 1.3}, 400, noise=0.02)
     found = search(gtx_970, replace(SPACE, kernel=False, flash_by_default=False)).settings
     assert (found.flash_attn, found.cache_k) == ("on", None)
-    gtx_1060 = Simulated({("flash_attn", "off"): 1 / 1.14}, noise=0.02)
+    gtx_1060 = Simulated({("flash_attn", "off"): 1 / 1.14}, 400, noise=0.02)
     assert search(gtx_1060, replace(SPACE, kernel=False)).settings.flash_attn == "off"
 
 
@@ -170,7 +170,7 @@ def test_pairs_that_leave_a_gain_in_doubt_are_extended():
 def test_the_budget_holds_the_largest_gain_and_its_confirmation(budget, load):
     bench = Simulated({KERNEL: 0.3, Q8: 0.7}, budget, load=load)
     outcome = search(bench)
-    assert bench.left >= 0
+    assert bench.left > 0, "the bench had to cut a trial short"
     assert bench.purposes[:2] == ["baseline", "eke's attention kernel"]
     assert outcome.gain.value == pytest.approx(10 / bench.true_time(outcome.settings))
     assert (outcome.settings.attention, outcome.gain.samples > 1) == ("eke", True)
@@ -205,7 +205,7 @@ def test_a_costly_candidate_cannot_use_up_the_last_comparison():
 
 
 def test_quick_takes_the_large_gain_and_stops():
-    benches = [Simulated({KERNEL: 0.5}, noise=0.03) for _ in range(2)]
+    benches = [Simulated({KERNEL: 0.5}, 500, noise=0.03) for _ in range(2)]
     assert search(benches[0], quick=True).settings == search(benches[1]).settings
     assert len(benches[0].trials) < len(benches[1].trials) / 2
 
@@ -222,7 +222,7 @@ def test_a_failure_steps_down_and_goes_on():
         def step_down(self, failed, out_of_memory):
             return None if failed.settings.gpu_layers else failed.but(gpu_layers=9)
 
-    outcome = search(Simulated({("gpu_layers", None): math.nan, KERNEL: 0.5}), guide=Smaller())
+    outcome = search(Simulated({("gpu_layers", None): math.nan, KERNEL: 0.5}, 200), guide=Smaller())
     assert outcome.baseline_settings == replace(BASELINE.settings, gpu_layers=9)
     assert outcome.gain.value == pytest.approx(2)
 
@@ -233,7 +233,7 @@ def test_the_fastest_cannot_win_against_an_objection(only_at_last):
         if candidate.settings.cache_k and final >= only_at_last:
             return Objection("fails a check", "it skips a step", "answers")
 
-    outcome = search(Simulated({KERNEL: 0.7, Q8: 0.5}), validate=validate)
+    outcome = search(Simulated({KERNEL: 0.7, Q8: 0.5}, 400), validate=validate)
     assert (outcome.settings.attention, outcome.settings.cache_k) == ("eke", None)
     assert verdicts(outcome)["q8_0 cache"] == "fails a check"
     assert outcome.gain.value == pytest.approx(1 / 0.7)

@@ -63,6 +63,7 @@ def test_what_would_not_fit_or_has_no_work_is_not_offered(space):
     made = space("2080 Ti", context=98304, ubatch=2048)
     offers = reach(made)
     assert made.pruned["flash attention off"][1] == "does not fit"
+    assert "q8_0 cache" in offers
     assert not [text for text in offers if "flash" in text or "thread" in text or "kernel" in text]
 
 
@@ -96,7 +97,7 @@ def test_the_970_gets_flash_attention_and_the_largest_weights(tmp_path):
     world = World(replace(MACHINES["GTX 970"], unreported=0), tmp_path)
     found = run(world, seed=0, budget=900)
     assert traits(found.winner) == ("on", None, 0)
-    assert (found.regret, found.seconds <= 900) == (pytest.approx(1, abs=0.03), True)
+    assert (found.regret, found.seconds < 900) == (pytest.approx(1, abs=0.03), True)
 
 
 @pytest.mark.slow  # listing its grid takes a minute

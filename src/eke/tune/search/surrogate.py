@@ -86,8 +86,9 @@ class Surrogate:
 
     def effects(self, candidate: Candidate) -> frozenset[int]:
         """Returns a number for each way in which the candidate differs from the baseline."""
-        if candidate not in self._known:
-            self.expect(Change("", candidate, expected=-0.03, spread=0.08))
+        if (known := self._known.get(candidate)) is not None:
+            return known
+        self.expect(Change("", candidate, expected=-0.03, spread=0.08))
         return self._known[candidate]
 
     def observe(self, observation: Observation) -> None:

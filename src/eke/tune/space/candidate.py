@@ -47,10 +47,13 @@ class Candidate:
 
     @functools.cached_property
     def _hash(self) -> int:  # the search looks candidates up all the time
-        return hash((self.settings, *(getattr(self, name) for name in _CHOICES)))
+        return hash(tuple(self.values.values()))
 
     def __hash__(self) -> int:
         return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Candidate) and self.values == other.values
 
 
 _CHOICES = [field.name for field in fields(Candidate)[1:]]
