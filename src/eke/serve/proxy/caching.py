@@ -49,8 +49,6 @@ class Caching:
             prepared = await _prepare(instance.cache, request)
             reply.slot = slot if request.one_slot and self.slots.count > 1 else None
         reply.prefill = prepared.prefill
-        if why := request.fell_back:
-            self.stats.say("warning", f"The model {why}, so it gets the full list of tools.")
         try:
             yield
         finally:

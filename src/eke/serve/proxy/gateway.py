@@ -106,7 +106,10 @@ class Gateway:
         return await request.client.fail(status, why)
 
     async def _attempt(self, instance: Instance, request: Request) -> web.StreamResponse:
+        """Runs the cache and forward steps, and with lazy tools repeats them for each round."""
         while True:
+            if why := request.fell_back:
+                self.stats.say("warning", f"The model {why}, so it gets the full list of tools.")
             cached = self.caching.prepared(instance, request)
             async with cached if request.uses_slot else contextlib.nullcontext():
                 await forward(instance, request)
