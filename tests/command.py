@@ -12,8 +12,16 @@ from pathlib import Path
 TIME_LIMIT = 600
 # None of these may read a variable that tests set while it is imported, as huggingface_hub does.
 PRELOADED = [
-    *(f"eke.{name}" for name in ("cli.main", "doctor", "measure", "plan", "report", "tune")),
-    *("gguf", "httpx", "scipy.special", __name__),
+    *(f"eke.{name}" for name in ("cli.main", "doctor", "measure", "plan", "serve", "tune")),
+    *(
+        "eke.prompting.report",
+        "eke.report.page",
+        "bs4.dammit",
+        "gguf",
+        "httpx",
+        "scipy.special",
+        __name__,
+    ),
 ]
 
 

@@ -167,10 +167,8 @@ def write_small_twin(preset, path):
 
 @pytest.fixture
 def twin(request, run_folder):
-    small = request.node.get_closest_marker("small_vocabulary")
-    folder, write = ("my small models", write_small_twin) if small else ("my models", write_twin)
-
-    def get(preset):
+    def get(preset, small=request.node.get_closest_marker("small_vocabulary")):  # noqa: B008
+        folder, write = ("small models", write_small_twin) if small else ("my models", write_twin)
         path = run_folder / folder / f"{preset} é.gguf"
         return written_once(path, lambda path: write(preset, path))
 

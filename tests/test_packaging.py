@@ -83,7 +83,8 @@ def test_from_a_wheel_built_from_the_source_archive(place, packaged):
     found = eke("tune", twin, *options, "--attention", "eke", "--quick", "--budget", "15")
     assert Path(found["env"]["GGML_BACKEND_PATH"]).is_relative_to(place / "venv")
     assert "The ladder" in Path(eke("report")["path"]).read_text(encoding="utf-8")
-    assert {"eke/serve/page.html", "eke/serve/page.js"} <= set(zipfile.ZipFile(wheel).namelist())
+    data = {"eke/serve/status/page.html", "eke/serve/status/page.js", "eke/renamed.toml"}
+    assert data <= set(zipfile.ZipFile(wheel).namelist())
 
 
 @pytest.mark.slow

@@ -52,7 +52,7 @@ def renamed(**fields: str) -> Callable[[Class], Class]:
             old = {fields[name]: named.pop(name) for name in fields if name in named}
             init(self, *args, **named | old)
 
-        cls.__init__ = translating
+        cls.__init__, vars(translating)["old_names"] = translating, fields
         for old, new in fields.items():
             setattr(cls, old, property(functools.partial(lambda n, it: getattr(it, n), new)))
         return cls

@@ -9,8 +9,6 @@ from tests import command
 from tests.serve.puppet import install
 from tests.serve.served import Served
 
-command.PRELOADED.append("eke.serve")
-
 
 class Forked(Served):
     """It forks from a process that has imported eke, which is most of a server's start."""

@@ -39,7 +39,7 @@ def prompt(
 ) -> None:
     """Count a request's tokens by system prompt, tool and message.
 
-    Words after -- go to the engine, as in -- --chat-template-file FILE.
+    Arguments after -- go to the engine, as in -- --chat-template-file FILE.
     """
     from eke.engine import open_engine
     from eke.prompting.report import examine_prompt

@@ -52,8 +52,8 @@ def serve(
 ) -> None:
     """Run llama-server with a cache that survives restarts, and restart it when it dies.
 
-    It takes the tuned profile, else the plan. Settings that you give come first, and words after
-    -- go to the engine.
+    It takes the tuned profile, else the plan. Settings that you give come first, and arguments
+    after -- go to the engine.
     """
     from eke.engine import server_command
     from eke.hardware.sizes import MIB, parse_size

@@ -29,7 +29,7 @@ def template(
 ) -> None:
     """Find where a model's chat template breaks the cache, and offer a remedy.
 
-    It reads only the model's header. Words after -- go to the engine, as in
+    It reads only the model's header. Arguments after -- go to the engine, as in
     -- --chat-template-file FILE.
     """
     from eke.engine import Command, open_engine

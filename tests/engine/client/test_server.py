@@ -98,7 +98,7 @@ def test_the_engines_own_complaint_is_passed_on(engine, tiny):
     with pytest.raises(BadInput, match="invalid argument: --nonsense"):
         Server(engine, tiny, Settings(extra=("--nonsense",)))
     with pytest.raises(EngineError, match=r"while loading the model: .*absent\.gguf"):
-        Server(engine, tiny, Settings(context=512, extra=("--lora", "absent.gguf")))
+        Server(engine, tiny, Settings(context=512, extra=("--mmproj", "absent.gguf")))
 
 
 @pytest.mark.parametrize(("silent", "said"), [(2, "no such device"), (9, "it gave no reason")])

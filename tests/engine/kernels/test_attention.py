@@ -49,7 +49,9 @@ def compare(engine, model, settings, within):
 
 @pytest.mark.parametrize("preset", ["tiny-swa", "tiny-hybrid", "tiny-moe"])
 def test_the_twins(engine, twin, preset):
-    compare(engine, twin(preset), replace(BASE, slots=2), within=0.4)
+    # The small mixture has a near tie between two experts, which rounding decides.
+    model = twin(preset, small=preset != "tiny-moe")
+    compare(engine, model, replace(BASE, slots=2), within=0.4)
 
 
 @pytest.mark.parametrize(

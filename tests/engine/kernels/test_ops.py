@@ -72,8 +72,8 @@ def test_the_ops_alone_give_stocks_logits(engine, tmp_path):
 
 
 def test_a_quantised_mixture_gives_stocks_logits(engine, twin):
-    ours, server = logits(engine, twin("tiny-moe"), OURS)
-    assert_agree(ours, logits(engine, twin("tiny-moe"), BASE)[0], within=0.4)
+    ours, server = logits(engine, twin("tiny-moe", small=False), OURS)
+    assert_agree(ours, logits(engine, twin("tiny-moe", small=False), BASE)[0], within=0.4)
     assert ("experts", "q8_0", "fused") in server.kernel_report().ops
 
 
@@ -119,7 +119,7 @@ def test_plan_counts_the_copies_that_are_made(packaged, tmp_path):
 @pytest.mark.slow  # software Vulkan takes minutes over the experts' shaders
 def test_with_vulkan_the_gpu_keeps_all_that_stock_gives_it(packaged, twin, monkeypatch):
     monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
-    engine, model = open_engine(packaged.path), twin("tiny-moe")
+    engine, model = open_engine(packaged.path), twin("tiny-moe", small=False)
     assert [gpu.name for gpu in engine.gpus] == ["Vulkan0"], "mesa-vulkan-drivers is missing"
     verbose = replace(engine, support=replace(engine.support, log_args=("-v",)))
     found = {}

@@ -44,7 +44,7 @@ def test_an_integrated_gpu_takes_its_memory_from_ram(listing, shape):
 
 
 def test_without_an_engine_nvml_gives_the_cards(machine, monkeypatch):
-    monkeypatch.setattr(surveying, "nvidia_free_bytes", lambda: (5 * GIB,))
+    monkeypatch.setattr("eke.plan.devices.survey.nvidia_free_bytes", lambda: (5 * GIB,))
     (gpu,) = survey(machine=replace(machine, gpus=(CARD,))).gpus
     assert (gpu.total, gpu.others, gpu.compute) == (6 * GIB, GIB, (6, 1))
 

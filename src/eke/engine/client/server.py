@@ -89,6 +89,10 @@ class Server:
         """Tells whether a slot can go back to any of its tokens."""
         return dissect(self.model).rewinds(self.settings.swa_full)
 
+    @property
+    def lost_its_reason(self) -> bool:
+        return self.process.lost_its_reason
+
     def await_ready(self, limit: float = TIME_LIMIT) -> None:
         deadline = time.monotonic() + limit
         while not self.process.ended(within=0.03) or self.process.run_again():

@@ -95,12 +95,16 @@ class Process:
             self._pump.join(1)
         return "\n".join([*self._head, *self._tail.copy()])
 
+    @property
+    def lost_its_reason(self) -> bool:
+        """Tells whether it gave up a short load before its log had said why, as some builds do."""
+        cheap = time.monotonic() - self._started < _SOON
+        return cheap and self.exit_code == 1 and server_log.cut_short(self.log())
+
     def run_again(self) -> bool:
-        """Starts it again if it gave up loading before its log had said why, as some builds do."""
+        """Starts it again if that may show why it failed."""
         with self._lock:
-            cheap = self._tries_left and time.monotonic() - self._started < _SOON
-            silent = cheap and self.exit_code == 1 and server_log.cut_short(self.log())
-            if not (silent and self._group):
+            if not (self._tries_left and self._group and self.lost_its_reason):
                 return False
             self._group.cut()
             self._group = None
