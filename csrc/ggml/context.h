@@ -88,7 +88,7 @@ void eke_compare(const eke_match *match, char *ours);
  * they agree. */
 bool eke_check_attention(int isa, char *outcome, size_t room);
 
-/* report.c: the lines on stderr that src/eke/engine/logs.py reads. */
+/* report.c: the lines on stderr that engine/logs/kernel_log.py reads. */
 
 enum { MOST_LABELS = 256 };
 
