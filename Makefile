@@ -3,7 +3,8 @@ PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --no-deps
 # One worker more than there are cores keeps them busy while a test waits for an engine.
-WORKERS ?= $(shell $(BIN)/python -c "import os; print(min(os.cpu_count() + 1, 8))")
+SPARE := 1
+WORKERS ?= $(shell $(BIN)/python -c "import os; print(min(os.cpu_count() + $(SPARE), 8))")
 PYTEST = $(BIN)/python -m pytest --quiet --numprocesses $(WORKERS) --dist worksteal
 KERNEL := CMakeLists.txt $(wildcard csrc/*/*.[ch] csrc/*/*/*.[ch])
 C_SOURCES := $(filter %.c %.h,$(KERNEL)) $(wildcard benchmarks/*.c tests/*/*.[ch])
@@ -39,6 +40,7 @@ check: prepare
 	$(PYTEST)
 
 # The tests that need neither an engine nor the Debian packages.
+test: SPARE := 0
 test: .venv/check.stamp .venv/eke.stamp
 	$(PYTEST) -m "not (engine or toolchain or native or slow)"
 

@@ -4,7 +4,9 @@ import contextlib
 import functools
 import gc
 import os
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -27,9 +29,23 @@ from tests.model.stand_in import Hub
 from tests.plan import shapes
 
 BUILDS = {"ancient": "6191", "old": "7880", "packaged": "9222"}
+KNOWN_PROCESSES = set()
 
 
-def pytest_configure():
+class LastingProcesses:
+    """The processes of a module's or the session's fixtures may outlive a test."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef):
+        try:
+            return (yield)
+        finally:
+            if fixturedef.scope != "function":
+                KNOWN_PROCESSES.update(psutil.Process().children(recursive=True))
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(LastingProcesses())  # this file's hooks miss session fixtures
     # Tests run side by side, so a thread that has no work must give up its core.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -91,16 +107,15 @@ def session_home(run_folder):
 
 
 @pytest.fixture(autouse=True)
-def home(request, tmp_path_factory, session_home):
+def home(request, run_folder, session_home):
     # Probing and admitting an engine takes seconds, so tests share what was learned.
     fresh = request.node.get_closest_marker("fresh_notes")
     notes = None if fresh else session_home / "cache" / "engines"
-    shared = set(psutil.Process().children(recursive=True))  # a module's own, which outlive a test
-    with eke_home(tmp_path_factory.mktemp("eke home"), notes) as folder:
+    with eke_home(Path(tempfile.mkdtemp(prefix="eke home ", dir=run_folder)), notes) as folder:
         yield folder
-    assert set(psutil.Process().children(recursive=True)) <= shared, (
-        "the test left a process behind"
-    )
+    left = set(psutil.Process().children(recursive=True)) - KNOWN_PROCESSES
+    KNOWN_PROCESSES.update(left)  # so that only this test fails for them
+    assert not left, "the test left a process behind"
 
 
 @pytest.fixture(autouse=True)

@@ -171,6 +171,11 @@ def _padded_vocabulary(size):
     return byte_vocabulary().padded(size)
 
 
+@functools.cache
+def _packed(texts):
+    return b"".join(len(text).to_bytes(8, "little") + text for text in map(str.encode, texts))
+
+
 class _Writer(gguf.GGUFWriter):
     """Packs a vocabulary's arrays whole. Item by item, a large one takes gguf a second."""
 
@@ -179,8 +184,7 @@ class _Writer(gguf.GGUFWriter):
         if vtype != kinds.ARRAY or len(val) < 10_000:
             return super()._pack_val(val, vtype, add_vtype, sub_type)
         if isinstance(val[0], str):
-            texts = map(str.encode, val)
-            kind, items = kinds.STRING, b"".join(len(t).to_bytes(8, "little") + t for t in texts)
+            kind, items = kinds.STRING, _packed(tuple(val))
         else:
             kind, items = kinds.INT32, struct.pack(f"<{len(val)}i", *val)
         return struct.pack("<IIQ", vtype, kind, len(val)) + items
