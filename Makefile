@@ -2,8 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --no-deps
-# One worker more than there are cores keeps them busy while a test waits for an engine.
-SPARE := 1
+# Spare workers keep the cores busy while a test waits for an engine.
+SPARE := 2
 WORKERS ?= $(shell $(BIN)/python -c "import os; print(min(os.cpu_count() + $(SPARE), 8))")
 PYTEST = $(BIN)/python -m pytest --quiet --numprocesses $(WORKERS) --dist worksteal
 KERNEL := CMakeLists.txt $(wildcard csrc/*/*.[ch] csrc/*/*/*.[ch])

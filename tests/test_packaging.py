@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import tomllib
 import zipfile
 from importlib import metadata
@@ -72,9 +73,13 @@ def install(place, requirement, **env):
 
 
 def test_from_a_wheel_built_from_the_source_archive(place, packaged):
-    # Every path is compiled, but not optimised: the other tests run on an optimised build.
+    # Only two paths are compiled, unoptimised. The other tests run on a whole optimised build.
     quick = {"SKBUILD_CMAKE_BUILD_TYPE": "None", "CFLAGS": "-DEKE_ROLLED -O0"}
+    quick["SKBUILD_CMAKE_DEFINE"] = "EKE_PATHS=sse4"
     call(sys.executable, "-m", "build", "--no-isolation", "-o", "dist", "repo", cwd=place, **quick)
+    with tarfile.open(next(place.glob("dist/*.tar.gz"))) as archive:
+        packed = {name.partition("/")[2] for name in archive.getnames()}
+    assert {path.relative_to(ROOT).as_posix() for path in ROOT.glob("csrc/**/*.[ch]")} <= packed
     (wheel,) = place.glob("dist/*-py3-none-*.whl")
     eke = install(place, wheel)
     assert "scalar" in call(place / "venv/bin/python", ROOT / "scripts/check_wheel.py", cwd=place)

@@ -1,6 +1,5 @@
 /* AVX-512 from SIMDe, and what Debian's SIMDe lacks of it and of VNNI. Every file gets this first.
  */
-#ifdef EKE_PATH
 #include <string.h>
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
@@ -68,4 +67,3 @@ static inline __m256i low_halves(__m512i x) {
     for (int i = 0; i < 16; i++) halves[i] = (uint16_t)words[i];
     return _mm256_loadu_si256((const __m256i *)halves);
 }
-#endif

@@ -81,7 +81,7 @@ def installed(folder):
 
 
 def windows(folder):
-    return cmake(folder, "x86_64-w64-mingw32-gcc", "-O1", system="Windows")
+    return cmake(folder, "x86_64-w64-mingw32-gcc", "-O0", system="Windows")
 
 
 def arm(folder):
@@ -95,7 +95,21 @@ def sanitized(folder):
 
 def emulated(folder):
     """qemu has neither AVX-512 nor VNNI, so their intrinsics are compiled as plain C."""
-    flags = f"-O1 -march=native -Wno-psabi -include {Path(__file__).with_name('emulated.h')}"
+    flags, header = "-O1 -march=native -fPIC -Wno-psabi", folder / "emulated.h"
+    source = Path(__file__).with_name(header.name)
+    if not header.exists() or header.read_bytes() != source.read_bytes():
+        # Parsing SIMDe again for each file would take half of the build's time.
+        run(
+            "cc",
+            *flags.split(),
+            "-std=gnu11",
+            "-fno-strict-aliasing",
+            source,
+            "-o",
+            f"{header}.gch",
+        )
+        shutil.copy(source, header)
+    flags += f" -include {header}"
     attention_of = {"avx512-vnni": "avx512", "avx512": "avx512", "avx-vnni": "avx2"}
     paths = _paths([*EMULATED, *map(attention_of.get, EMULATED)])
     return [_replay(folder), cmake(folder, "cc", flags, EKE_EMULATED="ON", EKE_PATHS=paths)]

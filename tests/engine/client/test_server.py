@@ -44,7 +44,7 @@ def test_listens_on_loopback_only_whatever_the_environment_says(engine, tiny, mo
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_the_engine_and_its_children_die_with_eke(eke, wrapped, tiny, home, number):
     folder = wrapped("sleep 600 &")
-    argv = [*eke.argv, "sweep", tiny.path, "--engine", folder, "-r", "1000"]
+    argv = [*eke.argv, "sweep", tiny.path, "--engine", folder, "--kernels", "stock", "-r", "1000"]
 
     def as_in_a_terminal():  # a background job inherits an ignored SIGINT
         signal.signal(signal.SIGINT, signal.SIG_DFL)
