@@ -36,9 +36,10 @@ def test_the_samples_perplexity_is_stocks(build, sample, tmp_path, cache, regime
 
 
 @pytest.mark.native
-@pytest.mark.parametrize(("ubatch", "chunks"), [(512, 3), (4, 1), (1, 1)])
-def test_a_trained_mixtures_perplexity_is_stocks(build, tmp_path, ubatch, chunks):
-    options = f"--chunks {chunks} -ub {ubatch}"
+@pytest.mark.parametrize("ubatch", [512, 4, 1])
+def test_a_trained_mixtures_perplexity_is_stocks(build, tmp_path, ubatch):
+    # Rounding flips near ties between experts, which moves a single chunk's figure by 1%.
+    options = f"--chunks 3 -ub {ubatch}"
     ours, stock, report = perplexities(build("new"), granite_path(), tmp_path, "eke", options)
     assert {op for op, *_ in report.ops} >= {"matmul", "experts", "router", "expert_sum"}
     assert ours == pytest.approx(stock, rel=0.01)

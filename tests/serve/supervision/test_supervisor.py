@@ -37,6 +37,7 @@ def is_working(server):
 
 def test_a_request_is_retried_once_and_a_broken_stream_ends_with_an_error(serve, engine, home):
     server = serve(engine=engine.path)
+    until(lambda: server.status()["memory"])
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(server.chat, conversation(1, 2000), max_tokens=300)
         until(lambda: is_working(server))
